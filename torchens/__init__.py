@@ -1,0 +1,38 @@
+"""Ensemble learning in PyTorch. Names resolve on first use, so importing this costs nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchens.core.saving import load as load
+    from torchens.ensembles.adaboost import AdaBoostClassifier as AdaBoostClassifier
+    from torchens.ensembles.forest import RandomForestClassifier as RandomForestClassifier
+    from torchens.ensembles.forest import RandomForestRegressor as RandomForestRegressor
+    from torchens.learners.stump import DecisionStumpClassifier as DecisionStumpClassifier
+    from torchens.learners.tree import DecisionTreeClassifier as DecisionTreeClassifier
+    from torchens.learners.tree import DecisionTreeRegressor as DecisionTreeRegressor
+    from torchens.trees.engines import use_engine as use_engine
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "AdaBoostClassifier": "ensembles.adaboost",
+    "DecisionStumpClassifier": "learners.stump",
+    "DecisionTreeClassifier": "learners.tree",
+    "DecisionTreeRegressor": "learners.tree",
+    "RandomForestClassifier": "ensembles.forest",
+    "RandomForestRegressor": "ensembles.forest",
+    "load": "core.saving",
+    "use_engine": "trees.engines",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchens' has no attribute {name!r}")
+    return getattr(import_module(f"torchens.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Tables, targets and weights as they come, turned into tensors once per fit."""

@@ -1,0 +1,110 @@
+"""Encoded features, held as blocks of columns so that no float copy of a table is needed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+type Block = Tensor | sparse.csr_array | sparse.csc_array
+
+CPU = torch.device("cpu")
+_FITS_FLOAT32 = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16),
+    *(torch.float16, torch.bfloat16, torch.float32),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Blocks of shape (rows, some columns), side by side, each in its own dtype and layout.
+
+    NaN is a gap. A category is its code, from 0. Blocks may share the caller's memory and are
+    never written to. They stay where they came from; pieces move to `device` as they are read.
+    """
+
+    blocks: tuple[Block, ...]
+    levels: tuple[int, ...]  # For each column, its number of categories; 0 if it is ordered.
+    device: torch.device = CPU
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.blocks[0].shape[0])
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.levels)
+
+    def to(self, device: torch.device) -> "Table":
+        return self if device == self.device else Table(self.blocks, self.levels, device)
+
+    def with_columns(self, columns: Tensor) -> "Table":
+        """This table with ordered `columns` added on the right."""
+        return Table((*self.blocks, columns), self.levels + (0,) * columns.shape[1], self.device)
+
+    def take(self, rows: Tensor) -> "Table":
+        blocks = tuple(
+            block[rows.to(block.device)] if isinstance(block, Tensor) else block[rows.cpu().numpy()]
+            for block in self.blocks
+        )
+        return Table(blocks, self.levels, self.device)
+
+    def column(self, index: int) -> Tensor:
+        """One column as float64."""
+        for block in self.blocks:
+            if index < block.shape[1]:
+                return _dense(block[:, index : index + 1])[:, 0].to(self.device, torch.float64)
+            index -= block.shape[1]
+        raise IndexError("There is no such column.")
+
+    def row_chunks(self, max_cells: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield rows as contiguous matrices: float32 if that loses nothing, else float64."""
+        n_rows, step = self.n_rows, max(1, max_cells // self.n_columns)
+        blocks = [b if isinstance(b, Tensor) else b.tocsr() for b in self.blocks]
+        for start in range(0, n_rows, step):
+            rows = slice(start, min(start + step, n_rows))
+            parts = [_dense(block if step >= n_rows else block[rows]) for block in blocks]
+            dtype = exact_float(*parts)
+            parts = [part.to(self.device, dtype) for part in parts]
+            yield rows, (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).contiguous()
+
+    def column_chunks(self, max_cells: int) -> Iterator[tuple[slice, Tensor | sparse.csc_array]]:
+        """Yield runs of columns, dense ones as (rows, columns) floats and sparse ones as CSC."""
+        first = 0
+        for block in self.blocks:
+            width = block.shape[1]
+            if isinstance(block, Tensor):
+                step = max(1, max_cells // self.n_rows)
+                for start in range(0, width, step):
+                    part = block[:, start : start + step]
+                    columns = slice(first + start, first + start + part.shape[1])
+                    yield columns, part.to(self.device, exact_float(part))
+            else:
+                yield slice(first, first + width), block.tocsc()
+            first += width
+
+    def dense(self) -> Tensor:
+        """The whole table as one float64 matrix."""
+        return torch.cat([_dense(b).to(self.device, torch.float64) for b in self.blocks], dim=1)
+
+
+def exact_float(*tensors: Tensor) -> torch.dtype:
+    """The narrower of float32 and float64 that holds all of these tensors' values."""
+    return torch.float32 if all(t.dtype in _FITS_FLOAT32 for t in tensors) else torch.float64
+
+
+def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    """A tensor that is only to be read, on the array's memory where torch can address it."""
+    if not (array.dtype.isnative and array.flags.aligned) or any(
+        stride < 0 or stride % array.itemsize for stride in array.strides
+    ):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    # Unlike from_numpy, DLPack takes read-only arrays without a warning.
+    return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)
+
+
+def _dense(block: Block) -> Tensor:
+    return block if isinstance(block, Tensor) else torch.from_numpy(block.toarray())
