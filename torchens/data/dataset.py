@@ -1,0 +1,89 @@
+"""Features, target and weights of a fit, read once however many members use them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchens.data.containers import materialize, open_source, take_rows
+from torchens.data.inference import infer_schema
+from torchens.data.schema import Schema
+from torchens.data.table import Table
+from torchens.data.targets import open_target, read_labels, read_values
+from torchens.data.weights import read_weights
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """The rows that a fit learns from. Target and weights are on the table's device."""
+
+    table: Table
+    target: Tensor  # int64 class codes (rows,), or float64 (rows, outputs).
+    weights: Tensor | None  # float64, all positive.
+    schema: Schema
+    classes: np.ndarray | None
+    kept: Tensor | None  # On the CPU: which of the caller's rows these are; None if all, in order.
+    n_given: int  # How many rows the caller passed.
+    source: Any  # These rows of the caller's own X, for members from other libraries.
+
+    @property
+    def n_classes(self) -> int:
+        return 0 if self.classes is None else len(self.classes)
+
+    def to(self, device: torch.device) -> "Dataset":
+        weights = None if self.weights is None else self.weights.to(device)
+        table, target = self.table.to(device), self.target.to(device)
+        return replace(self, table=table, target=target, weights=weights)
+
+    def take(self, rows: Tensor) -> "Dataset":
+        """The rows with these indices, which may repeat."""
+        on_host, on_device = rows.to("cpu", torch.int64), rows.to(self.target.device)
+        return replace(
+            self,
+            table=self.table.take(rows),
+            target=self.target[on_device],
+            weights=None if self.weights is None else self.weights[on_device],
+            kept=on_host if self.kept is None else self.kept[on_host],
+            source=None if self.source is None else take_rows(self.source, on_host.numpy()),
+        )
+
+
+def read_dataset(
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    classification: bool,
+    owner: str,
+    categorical_features: Any = None,
+    schema: Schema | None = None,
+    classes: np.ndarray | None = None,
+    unseen_labels_ok: bool = False,
+) -> Dataset:
+    """Check and encode the arguments of `owner.fit`, inferring `schema` and `classes` if absent.
+
+    Rows of weight zero go first, so they leave no trace. A label outside the given `classes` is
+    refused, or with `unseen_labels_ok` is coded as `len(classes)`.
+    """
+    X = materialize(X)
+    source = open_source(X)
+    n_given = source.n_rows
+    y = open_target(y, n_given, classification=classification, owner=owner)
+    weights, kept = read_weights(sample_weight, n_given), None
+    if weights is not None and not weights.all():
+        kept = weights.nonzero()[:, 0]
+        X, y, weights = take_rows(X, kept.numpy()), take_rows(y, kept.numpy()), weights[kept]
+        source = open_source(X)
+
+    if classification:
+        target, classes = read_labels(y, classes, unseen_ok=unseen_labels_ok)
+    else:
+        target, classes = read_values(y), None
+    if schema is None:
+        schema, table = infer_schema(source, categorical_features)
+    else:
+        table = schema.encode(X, owner)
+    data = Dataset(table, torch.from_numpy(target), weights, schema, classes, kept, n_given, X)
+    return data.to(table.device)

@@ -1,0 +1,125 @@
+"""The columns that a fit saw, kept so that later tables are encoded the same way."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchens.data.blocks import build_table
+from torchens.data.column import Column
+from torchens.data.containers import open_source
+from torchens.data.frames import Frame
+from torchens.data.sources import Source
+from torchens.data.table import Table
+from torchens.data.values import value_from_json, value_to_json
+
+__all__ = ["Column", "Schema", "check_distinct"]
+
+_FEW_ROWS = 16  # Up to here, a loop over cells is quicker than array calls for every column.
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns of a fit, in order. If it saw a frame, later frames are matched by name."""
+
+    columns: tuple[Column, ...]
+    named: bool
+    text_names: bool = True  # False if the frame had other labels, such as pandas' 0, 1, 2.
+
+    @property
+    def feature_names(self) -> np.ndarray | None:
+        return np.array(self._names, dtype=object) if self.named and self.text_names else None
+
+    @cached_property
+    def levels(self) -> tuple[int, ...]:
+        return tuple(len(column.categories) for column in self.columns)
+
+    def encode(self, X: Any, owner: str) -> Table:
+        """`X` as numbers. A tensor is taken as encoded already if it could not hold the values."""
+        source = self._align(open_source(X), owner)
+        few_rows = source.n_rows <= _FEW_ROWS
+        mixed_frame = isinstance(source, Frame) and self._holds_text_or_dates
+        matrix = None if few_rows and mixed_frame else source.matrix()
+        if matrix is not None and (
+            not self._recoded or (isinstance(X, Tensor) and self._holds_text_or_dates)
+        ):
+            return build_table(source, matrix, {}, self.levels)
+        if few_rows and (rows := source.rows()) is not None:
+            cells = [list(map(Column.encode_cell, self.columns, row)) for row in rows]
+            return Table((torch.from_numpy(np.array(cells, np.float64)),), self.levels)
+        indices = range(len(self.columns)) if matrix is None else self._recoded
+        encoded = {index: self.columns[index].encode(source.column(index)) for index in indices}
+        return build_table(source, matrix, encoded, self.levels)
+
+    def to_json(self) -> dict[str, Any]:
+        columns = [_column_to_json(column) for column in self.columns]
+        return {"columns": columns, "named": self.named, "text_names": self.text_names}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        columns = tuple(map(_column_from_json, saved["columns"]))
+        return cls(columns, saved["named"], saved["text_names"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle without the cached lookups, so that using a model never changes its bytes."""
+        return self.from_json, (self.to_json(),)
+
+    def _align(self, source: Source, owner: str) -> Source:
+        """The source with exactly the columns of the fit, in their order."""
+        if self.named and isinstance(source, Frame):
+            names = list(map(str, source.labels()))
+            return source if names == self._names else source.select(self._positions(names))
+        if source.n_columns != len(self.columns):
+            raise ValueError(
+                f"X has {source.n_columns} features, but {owner} is expecting "
+                f"{len(self.columns)} features as input. Pass the columns that fit saw, in order."
+            )
+        return source
+
+    def _positions(self, names: list[str]) -> list[int]:
+        position = {name: index for index, name in enumerate(names)}
+        if missing := [name for name in self._names if name not in position]:
+            more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
+            raise ValueError(
+                f"X lacks columns that fit saw: {missing[:20]}{more}. "
+                "Add them, or refit without them."
+            )
+        if len(position) < len(names):
+            check_distinct(filter(set(self._names).__contains__, names))
+        return [position[name] for name in self._names]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def _recoded(self) -> list[int]:
+        return [index for index, column in enumerate(self.columns) if not column.is_verbatim]
+
+    @cached_property
+    def _holds_text_or_dates(self) -> bool:
+        return any(self.columns[index].families - {"numbers"} for index in self._recoded)
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"X has more than one column named {repeated[0]!r}. Rename or drop one.")
+
+
+def _column_to_json(column: Column) -> dict[str, Any]:
+    saved: dict[str, Any] = {"name": column.name, "kind": column.kind}
+    if column.categories:
+        saved["categories"] = list(map(value_to_json, column.categories))
+    if column.origin:
+        saved["origin"] = column.origin
+    return saved
+
+
+def _column_from_json(saved: dict[str, Any]) -> Column:
+    categories = tuple(map(value_from_json, saved.get("categories", ())))
+    return Column(saved["name"], saved["kind"], categories, saved.get("origin", 0))
