@@ -10,6 +10,7 @@ from torchens.data.table import Block, Table, as_tensor
 
 # Each block costs microseconds whenever a table is read: more than a copy of a short column.
 _MANY_BLOCKS, _SHORT_COLUMN = 256, 4096
+_NOT_IN_TORCH = {np.longdouble: np.float64, np.ulonglong: np.uint64}
 
 
 def build_table(
@@ -35,6 +36,6 @@ def build_table(
 def _as_block(part: Any) -> Block:
     if isinstance(part, Tensor):
         return part
-    if part.dtype.type is np.longdouble:  # Torch has no such type.
-        part = part.astype(np.float64)
+    if substitute := _NOT_IN_TORCH.get(part.dtype.type):
+        part = part.astype(substitute)
     return as_tensor(part) if isinstance(part, np.ndarray) else part

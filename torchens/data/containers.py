@@ -5,6 +5,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import torch
+from narwhals.dependencies import get_pandas
 from scipy import sparse
 from torch import Tensor
 
@@ -17,6 +18,8 @@ def materialize(X: Any) -> Any:
     """`X` itself if its rows can be taken, else the frame or array that it stands for."""
     if isinstance(X, (np.ndarray, Tensor, list, tuple)) or sparse.issparse(X) or library_of(X):
         return X
+    if (pandas := get_pandas()) and isinstance(X, pandas.api.extensions.ExtensionArray):
+        return pandas.Series(X)
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()

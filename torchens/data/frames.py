@@ -188,12 +188,16 @@ class ArrowFrame(Frame):
             return read_array(ArrowFrame.to_numpy(filled), ArrowFrame.to_numpy(series.is_null()))
         if "string" not in str(kind) or types.is_nested(kind):
             return read_objects(series.to_pylist())
-        coded = pyarrow.chunked_array(_chunks(series), kind).dictionary_encode().combine_chunks()
+        chunks = getattr(series, "chunks", [series])
+        coded = pyarrow.chunked_array(chunks, kind).dictionary_encode().combine_chunks()
         return Coded(coded.indices.fill_null(-1).to_numpy(), coded.dictionary.to_pylist())
 
     @staticmethod
     def take(native: Any, rows: np.ndarray) -> Any:
-        return native.take(rows)
+        if hasattr(native, "columns"):
+            columns = [ArrowFrame.take(series, rows) for series in native.columns]
+            return type(native).from_arrays(columns, schema=native.schema)
+        return native.cast(_without_views(native.type)).take(rows).cast(native.type)
 
     @staticmethod
     def to_numpy(series: Any) -> np.ndarray:
@@ -201,8 +205,11 @@ class ArrowFrame(Frame):
 
     @staticmethod
     def _decoded(series: Any) -> Any:
-        encoded = get_pyarrow().types.is_dictionary(series.type)
-        return series.cast(series.type.value_type) if encoded else series
+        pyarrow, kind = get_pyarrow(), series.type
+        if not pyarrow.types.is_dictionary(kind):
+            return series
+        values = _without_views(kind.value_type)
+        return series.cast(pyarrow.dictionary(kind.index_type, values)).cast(values)
 
     @staticmethod
     def _times(series: Any) -> np.ndarray:
@@ -220,8 +227,10 @@ class ArrowFrame(Frame):
         return series.to_pylist()
 
 
-def _chunks(series: Any) -> Any:
-    return getattr(series, "chunks", [series])
+def _without_views(kind: Any) -> Any:
+    """The nearest type whose rows Arrow can take."""
+    names = {"string_view": "large_string", "binary_view": "large_binary"}
+    return get_pyarrow().type_for_alias(names[str(kind)]) if str(kind) in names else kind
 
 
 def library_of(container: Any) -> type[Frame] | None:
