@@ -1,0 +1,194 @@
+"""A file as people save it gives the clean file's values, or a message that locates the fault."""
+
+from datetime import datetime
+
+import polars as pl
+import pytest
+
+from torchens.cli.columns import ColumnReader
+from torchens.cli.dialect import Dialect
+from torchens.cli.examples import infer_task, training_examples
+from torchens.cli.sheet import read_sheet
+
+CLEAN = "town,size,seen,y\nZürich,1250.5,2024-01-31,a\nBern,,2024-02-01,b\nLima,-3,2023-12-05,a\n"
+FEATURES = {
+    "town": ["Zürich", "Bern", "Lima"],
+    "size": [1250.5, None, -3.0],
+    "seen": [datetime(2024, 1, 31), datetime(2024, 2, 1), datetime(2023, 12, 5)],
+}
+SEMICOLONS = CLEAN.replace(",", ";")
+TWINS = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "spaces": CLEAN.replace(",", " , "),
+    "question mark": CLEAN.replace(",,", ",?,"),
+    "n/a": CLEAN.replace(",,", ",n/a,"),
+    "NA": CLEAN.replace(",,", ",NA,"),
+    "spreadsheet error": CLEAN.replace(",,", ",#DIV/0!,"),
+    "decimal comma": SEMICOLONS.replace("1250.5", "1250,5"),
+    "thousands point": SEMICOLONS.replace("1250.5", "1.250,5"),
+    "money": CLEAN.replace("1250.5", '"$1,250.50"').replace(",-3", ",($3.00)"),
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "title": "Sales, by town\ny,,,\n\n" + CLEAN,
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "row numbers": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.splitlines())),
+    "target in capitals": CLEAN.replace(",y\n", ",Y\n"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, dialect=None, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return training_examples(path, dialect or Dialect(), "y", **options)
+
+    return read
+
+
+def table(*cells, separator="\t"):
+    return "".join(f"{x}{separator}{y}\n" for x, y in [("x", "y"), *((x, "a") for x in cells)])
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_twins_of_a_clean_file_read_alike(read, twin):
+    features, target, _ = read(TWINS[twin])
+    assert features.to_dict(as_series=False) == FEATURES
+    assert target.to_list() == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["007", "12"], ["007", "12"]),
+        (["05", "1.5"], [5.0, 1.5]),
+        (["9007199254740993", "-1"], [2**53 + 1, -1]),
+        (["12.5%", "1e2", "-inf"], [0.125, 100.0, -float("inf")]),
+        (["1,234", "1 234 567,5"], [1.234, 1234567.5]),
+        (["TRUE", "false", "NA"], [True, False, None]),
+        (["NA", "None", "DE", "?"], ["NA", "None", "DE", None]),
+        (["13/02/24", "01/02/2024"], [datetime(2024, 2, 13), datetime(2024, 2, 1)]),
+        (["2/13/2024 1:05 PM", "1/2/2024"], [datetime(2024, 2, 13, 13, 5), datetime(2024, 1, 2)]),
+        (["01.02.2024", "3 Mar 2024"], [datetime(2024, 2, 1), datetime(2024, 3, 3)]),
+        (["2024-01-02T03:00:00+02:00"], [datetime(2024, 1, 2, 1)]),
+        (["2024-01-02T03:00:00.5Z"], [datetime(2024, 1, 2, 3, 0, 0, 500_000)]),
+    ],
+)
+def test_a_column_gets_the_type_of_its_values(read, cells, values):
+    assert read(table(*cells)).features["x"].to_list() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "the file is empty"),
+        ("x,y\n\n", "no rows"),
+        ("x,z\n1,2\n", "no column 'y'. Its columns are x, z"),
+        ("y\n1\n", "no columns to learn from"),
+        ("x,y\n1,\n", "No row has a value"),
+        ("x,x,y\n1,2,3\n", "line 1 names the column 'x' twice"),
+        ('x,y\n"two\nlines",a\n\n3\n', "line 5 has 1 cell"),
+        ("x,y\n1,a\n1,5,b\n", "line 3 has 3 cell"),
+        ('x,y\n1,"a\n2,b\n', "line 2 has a misplaced or unclosed quote"),
+        ("x,y\n1,a\né,b\n".encode("cp1252"), "line 3 is not utf-8"),
+        ("Title\n\n" + table(1, 2, "3 or so"), "line 6, column 'x': '3 or so' is not a number"),
+        (table(*["not measured"] * 5, 1.5, 2.5), "line 2, column 'x': 'not measured'"),
+        (table("2024-01-01", "2024-02-30"), "line 3, column 'x': '2024-02-30' is not a date"),
+        (table("01/01/2024", "01/02/2024"), "line 3, .* --date-format"),
+        (table("12", "1,234"), "line 3, .* --decimal"),
+        (table("12", "1.234", separator=";"), "line 3, .* --decimal"),
+        (b"PAR1 and no more", "damaged"),
+        (b"PK\x03\x04", "Save the table as CSV"),
+    ],
+)
+def test_faults_are_named(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("content", "dialect", "value"),
+    [
+        (table("1,234"), Dialect(decimal=","), 1.234),
+        (table("1,234"), Dialect(decimal="."), 1234),
+        ("x;z;y\n1.234;0,5;a\n", Dialect(), 1234),
+        ("x;z;y\n1.234;0.5;a\n", Dialect(), 1.234),
+        (table("01/02/2024"), Dialect(date_format="%m/%d/%Y"), datetime(2024, 1, 2)),
+        (table("20240102"), Dialect(date_format="%Y%m%d"), datetime(2024, 1, 2)),
+        (table("é").encode("utf-16"), Dialect(encoding="utf-16"), "é"),
+    ],
+)
+def test_an_option_or_another_column_settles_a_doubt(read, content, dialect, value):
+    assert read(content, dialect).features["x"].to_list() == [value]
+
+
+def test_columns_can_be_dropped_or_taken_as_categories(read):
+    features = read("x,id,y\n1,7,a\n2,8,a\n3+,9,b\n", drop=["ID"], categories=["x"]).features
+    assert features.to_dict(as_series=False) == {"x": ["1", "2", "3+"]}
+
+
+def test_rows_without_a_label_are_counted(read, capsys):
+    features, target, _ = read("x,y\n1,a\n2,\n3,n/a\n4,None\n")
+    assert (features["x"].to_list(), target.to_list()) == ([1, 4], ["a", "None"])
+    assert "2 rows without a label" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("labels", "values"),
+    [
+        (["10", "9"], [10, 9]),
+        (["+1", "-1", "1.0"], ["+1", "-1", "+1"]),
+        (["TRUE", "FALSE"], ["TRUE", "FALSE"]),
+        (["1", "2", "3+"], ["1", "2", "3+"]),
+        (["0.5", "1.5"], ["0.5", "1.5"]),
+    ],
+)
+def test_labels_keep_their_spelling(read, labels, values):
+    text = "x,y\n" + "".join(f"0,{label}\n" for label in labels)
+    assert read(text, task="classification").target.to_list() == values
+
+
+@pytest.mark.parametrize(
+    ("values", "task"),
+    [
+        (["a", "b"], "classification"),
+        ([0.0, 1.0, float("nan")], "classification"),
+        ([1, 2, 3, 5, 6, 7] * 2, "classification"),
+        ([200, 404, 500] * 10, "classification"),
+        ([0.5, 1.5] * 10, "regression"),
+        ([199_000, 250_000, 310_000, 250_000], "regression"),
+        ([*range(18, 90)] * 10, "regression"),
+    ],
+)
+def test_the_task_follows_from_the_target(values, task):
+    assert infer_task(pl.Series(values)) == task
+
+
+@pytest.mark.parametrize(
+    ("known", "values"),
+    [
+        (("007", "7", "x"), ["007", "7", None, None]),
+        ((1, 7), [7, 7, 1, None]),
+        ((False, True), [None, None, True, None]),
+    ],
+)
+def test_categories_take_the_models_values(tmp_path, known, values):
+    path = tmp_path / "table.csv"
+    path.write_text(table("007", "7", "TRUE", ""))
+    reader = ColumnReader(read_sheet(path, ["x"], Dialect()))
+    assert reader.categories("x", known).to_list() == values
+
+
+def test_many_columns(read):
+    text = "".join(f"x{i}," for i in range(1100)) + "y\n" + "".join(f"{i}," for i in range(1100))
+    assert read(text + "a\n").features.row(0) == tuple(range(1100))
+
+
+def test_many_rows(read):
+    assert read(table(*range(4500))).features["x"].to_list() == [*range(4500)]
+    with pytest.raises(ValueError, match="line 4502, column 'x'"):
+        read(table(*range(4500), "ten"))

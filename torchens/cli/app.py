@@ -1,0 +1,188 @@
+"""The commands' arguments, and how their failures reach the user.
+
+Each command imports its module when it runs, so that --help need not wait for PyTorch.
+"""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+from typer.core import TyperGroup
+
+from torchens import __version__
+from torchens.cli.dialect import Dialect
+from torchens.cli.models import MODELS, Task, check_model_name, parse_settings
+from torchens.cli.output import check_writable, note, say
+
+
+class PlainFailures(TyperGroup):
+    """Gives warnings, bad input and interruptions one line each, without a traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+                return super().invoke(ctx)
+        except KeyboardInterrupt:
+            note("Interrupted.")
+            raise typer.Exit(130) from None
+        except BrokenPipeError:
+            # Python flushes once more as it exits, and would complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            message = "the output was closed before all of it was written."
+        except OSError as error:
+            message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        except MemoryError:
+            message = "there is not enough memory. Try fewer rows or a smaller model."
+        except (ValueError, TypeError) as error:
+            message = str(error)
+        note(f"Error: {message}")
+        raise typer.Exit(1)
+
+
+app = typer.Typer(
+    cls=PlainFailures,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+TablePath = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV or Parquet file.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A saved model.")]
+LogDir = Annotated[Path, Option(metavar="DIR", help="Where the TensorBoard run goes.")]
+Encoding = Annotated[str, Option(metavar="NAME", help="A text file's encoding, such as cp1252.")]
+DecimalMark = Annotated[
+    Literal[".", ","] | None,
+    Option(metavar="MARK", help="A point or a comma, if the file leaves it in doubt."),
+]
+DateFormat = Annotated[
+    str | None, Option(metavar="FORMAT", help="Such as %d/%m/%Y, if the file leaves it in doubt.")
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"torchens {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _torchens(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train ensembles on tables, and predict with them."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="FILE", help="Where the forest goes.")] = Path(
+        "demo.safetensors"
+    ),
+    log_dir: LogDir = Path("runs"),
+) -> None:
+    """Compare four models on data that comes with scikit-learn."""
+    check_writable(out)
+    from torchens.cli.demo import run_demo
+
+    run_demo(out, log_dir)
+
+
+@app.command()
+def fit(
+    table: TablePath,
+    target: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
+    model: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(MODELS)}.")] = "forest",
+    task: Annotated[
+        Task | None, Option(metavar="KIND", help="classification or regression, if guessed wrong.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="An argument of the estimator. Repeatable."),
+    ] = None,
+    drop: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Leave this column out. Repeatable.")
+    ] = None,
+    category: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Take it as categories. Repeatable.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="The random seed.")] = 0,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="By default, TABLE-NAME.safetensors.")
+    ] = None,
+    log_dir: LogDir = Path("runs"),
+    encoding: Encoding = "utf-8",
+    decimal: DecimalMark = None,
+    date_format: DateFormat = None,
+) -> None:
+    """Train a model on a table, score it and save it."""
+    check_model_name(model)
+    parsed_settings = parse_settings(settings or ())
+    out = out or Path(f"{table.stem}-{model}.safetensors")
+    check_writable(out, table)
+    from torchens.cli.examples import training_examples
+
+    dialect = Dialect(encoding, decimal, date_format)
+    examples = training_examples(table, dialect, target, task, drop or (), category or ())
+    from torchens.cli.fit import run_fit
+
+    run_fit(examples, model, parsed_settings, seed, out, log_dir)
+
+
+@app.command()
+def predict(
+    model: ModelPath,
+    table: TablePath,
+    proba: Annotated[bool, Option("--proba", help="Give each class's probability.")] = False,
+    out: Annotated[Path | None, Option(metavar="FILE", help="By default, standard output.")] = None,
+    encoding: Encoding = "utf-8",
+    decimal: DecimalMark = None,
+    date_format: DateFormat = None,
+) -> None:
+    """Write a prediction for each row of a table, as CSV."""
+    if out:
+        check_writable(out, model, table)
+    from torchens.cli.predict import run_predict
+
+    run_predict(model, table, Dialect(encoding, decimal, date_format), out, proba=proba)
+
+
+@app.command()
+def evaluate(
+    model: ModelPath,
+    table: TablePath,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="By default, the model's own target.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    encoding: Encoding = "utf-8",
+    decimal: DecimalMark = None,
+    date_format: DateFormat = None,
+) -> None:
+    """Score a model on a table that has the answers."""
+    from torchens.cli.evaluate import run_evaluate
+
+    run_evaluate(model, table, Dialect(encoding, decimal, date_format), target, as_json=as_json)
+
+
+@app.command()
+def inspect(model: ModelPath) -> None:
+    """Describe a saved model."""
+    from torchens.cli.describe import run_inspect
+
+    run_inspect(model)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a label.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(arguments, prog_name="torchens")

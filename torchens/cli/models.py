@@ -1,0 +1,63 @@
+"""The models that `torchens fit` offers, and their settings."""
+
+import ast
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, Literal
+
+import torchens
+from torchens.cli.output import listing
+
+type Task = Literal["classification", "regression"]
+
+# Classes go by name, so that listing the models in --help does not import them.
+MODELS: dict[str, dict[Task, str]] = {
+    "forest": {"classification": "RandomForestClassifier", "regression": "RandomForestRegressor"},
+    "adaboost": {"classification": "AdaBoostClassifier"},
+}
+
+
+def check_model_name(name: str) -> str:
+    if name not in MODELS:
+        raise ValueError(f"There is no model called {name!r}. Choose from {listing([*MODELS])}.")
+    return name
+
+
+def parse_settings(pairs: Iterable[str]) -> dict[str, object]:
+    """KEY=VALUE pairs, each value a Python literal or else text."""
+    settings = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (key and equals):
+            raise ValueError(f"--set takes KEY=VALUE, such as n_estimators=200, not {pair!r}.")
+        settings[key] = _literal(text)
+    return settings
+
+
+def make_model(name: str, task: Task, settings: dict[str, object], **defaults: object) -> Any:
+    """An unfitted estimator. It takes those of the `defaults` that it knows, then the settings."""
+    if task not in MODELS[name]:
+        able = [other for other, classes in MODELS.items() if task in classes]
+        raise ValueError(
+            f"{name} does not do {task}, which this target calls for. "
+            f"Use --model {' or '.join(able)}, or correct the task with --task."
+        )
+    model = getattr(torchens, MODELS[name][task])()
+    known = model.get_params()
+    for key in settings:
+        if key not in known:
+            guess = "".join(f" Did you mean {near}?" for near in get_close_matches(key, known, 1))
+            raise ValueError(f"{name} has no setting {key!r}.{guess} It has {listing([*known])}.")
+    model.set_params(**{key: defaults[key] for key in defaults.keys() & known} | settings)
+    if "oob_score" in known and "oob_score" not in settings:
+        model.set_params(oob_score=bool(model.bootstrap))
+    return model
+
+
+def _literal(text: str) -> object:
+    # As text, "false" would be true.
+    source = text.capitalize() if text.lower() in {"true", "false", "none"} else text
+    try:
+        return ast.literal_eval(source)
+    except (ValueError, TypeError, SyntaxError):
+        return text
