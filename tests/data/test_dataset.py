@@ -117,8 +117,8 @@ def test_rows_of_weight_zero_leave_no_trace(make):
     part = data.take(torch.tensor([1, 1, 0]))
     assert (part.kept.tolist(), part.target.tolist()) == ([2, 2, 0], [1, 1, 0])
     assert part.weights.tolist() == [2, 2, 0.5]
-    assert type(part.source) is type(without.source)
-    assert to_numpy(part.source["a"]).tolist() == ["a", "a", "z"]
+    assert type(part.table.source) is type(without.table.source)
+    assert to_numpy(part.table.source["a"]).tolist() == ["a", "a", "z"]
 
 
 def test_later_rows_use_the_given_schema_and_classes():

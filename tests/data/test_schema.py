@@ -91,7 +91,7 @@ def test_one_matrix_in_every_container(name, categorical):
 
     part = data.take(torch.tensor([2, 2, 1]))
     assert_array_equal(part.table.dense(), expected[[2, 2, 1]])
-    assert_array_equal(encode(data.schema, part.source), expected[[2, 2, 1]])
+    assert_array_equal(encode(data.schema, part.table.source), expected[[2, 2, 1]])
 
 
 def test_numbers_are_not_copied():
@@ -265,7 +265,7 @@ def test_arrow_string_views(dictionary):
     table = pa.table({"a": views.dictionary_encode() if dictionary else views})
     data = fit(table)
     assert_array_equal(data.table.column(0), [1, NAN, 0])
-    assert data.take(torch.tensor([2, 2])).source.equals(pa.concat_tables([table[2:]] * 2))
+    assert data.take(torch.tensor([2, 2])).table.source.equals(pa.concat_tables([table[2:]] * 2))
 
 
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor, sparse.csr_array, list])

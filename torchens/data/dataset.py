@@ -26,7 +26,6 @@ class Dataset:
     classes: np.ndarray | None
     kept: Tensor | None  # On the CPU: which of the caller's rows these are; None if all, in order.
     n_given: int  # How many rows the caller passed.
-    source: Any  # These rows of the caller's own X, for members from other libraries.
 
     @property
     def n_classes(self) -> int:
@@ -40,14 +39,26 @@ class Dataset:
     def take(self, rows: Tensor) -> "Dataset":
         """The rows with these indices, which may repeat."""
         on_host, on_device = rows.to("cpu", torch.int64), rows.to(self.target.device)
+        table, source = self.table.take(rows), self.table.source
         return replace(
             self,
-            table=self.table.take(rows),
+            table=replace(table, source=take_rows(source, on_host.numpy())),
             target=self.target[on_device],
             weights=None if self.weights is None else self.weights[on_device],
             kept=on_host if self.kept is None else self.kept[on_host],
-            source=None if self.source is None else take_rows(self.source, on_host.numpy()),
         )
+
+    def row_weights(self) -> Tensor:
+        if self.weights is not None:
+            return self.weights
+        return self.target.new_ones(len(self.target), dtype=torch.float64)
+
+    def for_given_rows(self, values: Tensor, fill: float) -> Tensor:
+        """Values for these rows, spread over all that the caller passed."""
+        if self.kept is None:
+            return values
+        spread = values.new_full((self.n_given, *values.shape[1:]), fill)
+        return spread.index_copy_(0, self.kept.to(values.device), values)
 
 
 def read_dataset(
@@ -83,7 +94,8 @@ def read_dataset(
         target, classes = read_values(y), None
     if schema is None:
         schema, table = infer_schema(source, categorical_features)
+        table = replace(table, source=X)
     else:
         table = schema.encode(X, owner)
-    data = Dataset(table, torch.from_numpy(target), weights, schema, classes, kept, n_given, X)
+    data = Dataset(table, torch.from_numpy(target), weights, schema, classes, kept, n_given)
     return data.to(table.device)

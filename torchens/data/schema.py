@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchens.data.blocks import build_table
 from torchens.data.column import Column
-from torchens.data.containers import open_source
+from torchens.data.containers import materialize, open_source
 from torchens.data.frames import Frame
 from torchens.data.sources import Source
 from torchens.data.table import Table
@@ -41,13 +41,17 @@ class Schema:
 
     def encode(self, X: Any, owner: str) -> Table:
         """`X` as numbers. A tensor is taken as encoded already if it could not hold the values."""
+        X = materialize(X)
         source = self._align(open_source(X), owner)
+        table = self._encode(source, isinstance(X, Tensor))
+        rows = source.native if isinstance(source, Frame) else X
+        return Table(table.blocks, table.levels, table.device, rows)
+
+    def _encode(self, source: Source, is_tensor: bool) -> Table:
         few_rows = source.n_rows <= _FEW_ROWS
         mixed_frame = isinstance(source, Frame) and self._holds_text_or_dates
         matrix = None if few_rows and mixed_frame else source.matrix()
-        if matrix is not None and (
-            not self._recoded or (isinstance(X, Tensor) and self._holds_text_or_dates)
-        ):
+        if matrix is not None and (not self._recoded or (is_tensor and self._holds_text_or_dates)):
             return build_table(source, matrix, {}, self.levels)
         if few_rows and (rows := source.rows()) is not None:
             cells = [list(map(Column.encode_cell, self.columns, row)) for row in rows]

@@ -1,13 +1,14 @@
 """Encoded features, held as blocks of columns so that no float copy of a table is needed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 type Block = Tensor | sparse.csr_array | sparse.csc_array
 
@@ -29,6 +30,7 @@ class Table:
     blocks: tuple[Block, ...]
     levels: tuple[int, ...]  # For each column, its number of categories; 0 if it is ordered.
     device: torch.device = CPU
+    source: Any = None  # These rows of the caller's own X, for members from other libraries.
 
     @property
     def n_rows(self) -> int:
@@ -39,7 +41,7 @@ class Table:
         return len(self.levels)
 
     def to(self, device: torch.device) -> "Table":
-        return self if device == self.device else Table(self.blocks, self.levels, device)
+        return self if device == self.device else replace(self, device=device)
 
     def with_columns(self, columns: Tensor) -> "Table":
         """This table with ordered `columns` added on the right."""
@@ -71,6 +73,19 @@ class Table:
             parts = [part.to(self.device, dtype) for part in parts]
             yield rows, (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).contiguous()
 
+    def map_rows(self, function: Callable[[slice, Tensor], Tensor], max_cells: int) -> Tensor:
+        """Join what `function` returns for each of the row chunks."""
+        if torch.compiler.is_compiling():  # Chunks would fix the batch size.
+            return function(slice(None), self.dense())
+        result = None
+        for rows, x in self.row_chunks(max_cells):
+            part = function(rows, x)
+            if len(part) == self.n_rows:
+                return part
+            result = part.new_empty(self.n_rows, *part.shape[1:]) if result is None else result
+            result[rows] = part
+        return function(slice(0, 0), self.dense()) if result is None else result
+
     def column_chunks(self, max_cells: int) -> Iterator[tuple[slice, Tensor | sparse.csc_array]]:
         """Yield runs of columns, dense ones as (rows, columns) floats and sparse ones as CSC."""
         first = 0
@@ -83,7 +98,10 @@ class Table:
                     columns = slice(first + start, first + start + part.shape[1])
                     yield columns, part.to(self.device, exact_float(part))
             else:
-                yield slice(first, first + width), block.tocsc()
+                block, step = block.tocsc(), max(1, max_cells * width // (block.nnz + width))
+                for start in range(0, width, step):
+                    stop = min(start + step, width)
+                    yield slice(first + start, first + stop), block[:, start:stop]
             first += width
 
     def dense(self) -> Tensor:
@@ -103,7 +121,7 @@ def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
     ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     # Unlike from_numpy, DLPack takes read-only arrays without a warning.
-    return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)
+    return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)
 
 
 def _dense(block: Block) -> Tensor:

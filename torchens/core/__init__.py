@@ -1,0 +1,1 @@
+"""What every estimator shares: the base class, settings, threads, metrics and saving."""

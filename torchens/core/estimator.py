@@ -1,0 +1,307 @@
+"""The base of every model: a scikit-learn estimator and an `nn.Module` at once.
+
+Input, device, seed, logging and saving live here. A subclass is a dataclass of its settings that
+writes `_fit(data, run)` and `_outputs(table)`, and sees only tensors.
+"""
+
+import math
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
+from torch import Tensor
+
+from torchens.core import saving, settings, threads
+from torchens.core.component import Component
+from torchens.core.metrics import score_outputs, top_class
+from torchens.data.dataset import Dataset, read_dataset
+from torchens.data.schema import Schema
+from torchens.data.table import CPU, Table
+from torchens.monitor.run import Callback, Run
+
+type Array = np.ndarray[Any, Any]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)  # Without eq, because modules must be hashable.
+class Estimator(BaseEstimator, Component):  # type: ignore[misc]
+    """
+    Parameters
+    ----------
+    categorical_features : names, indices or a mask of columns, optional
+        Columns to take as categories whatever their type. Text is always taken so.
+    device : "auto", or a torch device
+        Where to fit. "auto" is the input tensor's device; for other input it is CUDA if there is
+        one and the job is large enough to gain. Afterwards, `.to()` moves the model.
+    random_state : int, NumPy generator or None
+    n_jobs : int, optional
+        Threads. None is PyTorch's number, and -1 is one for each core. The model is the same.
+    log_dir : path, optional
+        Each fit streams to a new TensorBoard run under it. Without it nothing is written.
+    verbose : "auto" or bool
+        "auto" shows a progress bar on long fits in a terminal or notebook.
+    """
+
+    categorical_features: Any = None
+    device: str | torch.device = "auto"
+    random_state: int | np.random.RandomState | np.random.Generator | None = None
+    n_jobs: int | None = None
+    log_dir: str | os.PathLike[str] | None = None
+    verbose: str | bool | int = "auto"
+
+    _cuda_cells: ClassVar[float] = math.inf  # The size of table from which "auto" picks CUDA.
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to an array, tensor, sparse matrix or dataframe. A weight of zero drops its row."""
+        return self._read_and_fit(X, y, sample_weight)
+
+    def predict(self, X: Any) -> Any:
+        """Labels as they were given, or predicted values. Tensors give tensors."""
+        return self._call(X, lambda table: self._answer(self._outputs(table), X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy for a classifier; R², averaged over the outputs, for a regressor."""
+        with self._threads():
+            data = self._read(X, y, sample_weight, self._fitted_like(), unseen_ok=True)
+            outputs = self._outputs(data.to(self._device()).table)
+        return score_outputs(outputs, data.target, data.weights)
+
+    def encode(self, X: Any) -> Tensor:
+        """The float64 tensor that `model(x)` takes: category codes, seconds for dates, NaN gaps."""
+        return self._table(X).dense()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Encoded rows to float64 probabilities (rows, classes), or to predictions."""
+        levels, device = self._schema().levels, self._device()
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x is a {type(x).__name__}. Pass `model.encode(x)`, or call predict.")
+        if x.dim() != 2 or x.shape[1] != len(levels):
+            raise ValueError(f"x has shape {tuple(x.shape)}, not (rows, {len(levels)}).")
+        if x.device != device:
+            raise ValueError(f"x is on {x.device} and the model on {device}. Move one with `.to`.")
+        table = Table((x.detach(),), levels, device)
+        if torch.compiler.is_compiling():
+            return self._squeeze(self._outputs(table))
+        with self._threads():
+            return self._squeeze(self._outputs(table))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file for `torchens.load`. A failure leaves an old file as it was."""
+        self._schema()
+        saving.save(self, path)
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self._schema().columns)
+
+    @property
+    def feature_names_in_(self) -> Array:
+        names = self._schema().feature_names
+        if names is None:
+            raise AttributeError("feature_names_in_ exists only after a fit on named columns.")
+        return names
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "schema_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+    def fit_dataset(
+        self,
+        data: Dataset,
+        validation: Dataset | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> Self:
+        """Fit to rows that are already read, as an ensemble's members do. All or nothing."""
+        before, resumes = self._fitted_state(), self._resumes()
+        try:
+            if resumes:
+                self.to(data.table.device)
+            else:
+                self._replace_fitted_state({"seed_": settings.seed(self.random_state)})
+            self.describe_data(data)
+            history = self.history_ if resumes else None
+            with Run(type(self).__name__, self.log_dir, self.verbose, callbacks, history) as run:
+                self._fit(data, run, validation)
+        except BaseException:
+            self._replace_fitted_state(before)
+            raise
+        self.history_: dict[str, list[float]] = run.history
+        self.log_path_ = run.log_path
+        return self.eval()
+
+    def describe_data(self, data: Dataset) -> None:
+        self.schema_ = data.schema
+        if data.classes is None:
+            self.n_outputs_ = data.target.shape[1]
+        else:
+            self.classes_, self.n_classes_ = data.classes, data.n_classes
+
+    def check_loaded(self) -> None:
+        """Refuse loaded state whose parts do not belong together."""
+        width = len(self.classes_) if isinstance(self, Classifier) else self.n_outputs_
+        for part in self.modules():
+            if isinstance(part, Component) and not part.suits(self.n_features_in_, width):
+                raise ValueError(f"its {type(part).__name__} does not suit its columns or outputs")
+
+    def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
+        raise NotImplementedError
+
+    def _outputs(self, table: Table) -> Tensor:
+        """Probabilities (rows, classes) or predictions (rows, outputs), in float64."""
+        raise NotImplementedError
+
+    def _answer(self, outputs: Tensor, X: Any) -> Any:
+        """What `predict` returns for (..., rows, width) outputs."""
+        raise NotImplementedError
+
+    def _squeeze(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def _read_and_fit(
+        self, X: Any, y: Any, sample_weight: Any, eval_set: Any = None, callbacks: Any = None
+    ) -> Self:
+        self._check_common_settings()
+        callbacks = [callbacks] if callable(callbacks) else callbacks or []
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            settings.refuse("callbacks", callbacks, "a list of functions f(step, metrics)")
+        with self._threads(), torch.no_grad():
+            data = self._read(
+                X, y, sample_weight, like=self._fitted_like() if self._resumes() else None
+            )
+            device = self._choose_device(X, data.table)
+            validation = (
+                None if eval_set is None else self._read_eval_set(eval_set, data).to(device)
+            )
+            with threads.using(None if device == CPU else 1):  # One thread feeds a GPU.
+                self.fit_dataset(data.to(device), validation, callbacks)
+        name = getattr(y, "name", None)
+        self.target_name_ = name if isinstance(name, str) and name else None
+        return self
+
+    def _read(
+        self, X: Any, y: Any, sample_weight: Any, like: "_Like | None", unseen_ok: bool = False
+    ) -> Dataset:
+        schema, classes, n_outputs = like or (None, None, None)
+        data = read_dataset(
+            X,
+            y,
+            sample_weight,
+            classification=isinstance(self, Classifier),
+            owner=type(self).__name__,
+            categorical_features=self.categorical_features,
+            schema=schema,
+            classes=classes,
+            unseen_labels_ok=unseen_ok,
+        )
+        if n_outputs and data.target.shape[1] != n_outputs:
+            raise ValueError(
+                f"y has {data.target.shape[1]} columns, but the model has {n_outputs}."
+            )
+        return data
+
+    def _read_eval_set(self, eval_set: Any, data: Dataset) -> Dataset:
+        if isinstance(eval_set, list) and len(eval_set) == 1:  # As XGBoost and LightGBM take it.
+            eval_set = eval_set[0]
+        if not (isinstance(eval_set, tuple | list) and len(eval_set) == 2):
+            raise ValueError("eval_set must be one pair, (X, y).")
+        like = data.schema, data.classes, None if data.n_classes else data.target.shape[1]
+        try:
+            return self._read(*eval_set, None, like, unseen_ok=True)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"In eval_set: {error}") from error
+
+    def _fitted_like(self) -> "_Like":
+        return self._schema(), getattr(self, "classes_", None), getattr(self, "n_outputs_", None)
+
+    def _resumes(self) -> bool:
+        return False
+
+    def _check_common_settings(self) -> None:
+        if not (self.log_dir is None or isinstance(self.log_dir, str | os.PathLike)):
+            settings.refuse("log_dir", self.log_dir, "a path or None")
+        if not (isinstance(self.verbose, int | np.integer | np.bool_) or self.verbose == "auto"):
+            settings.refuse("verbose", self.verbose, "'auto', True or False")
+
+    def _threads(self) -> Any:
+        if not (self.n_jobs is None or (settings.is_whole(self.n_jobs) and self.n_jobs != 0)):
+            settings.refuse("n_jobs", self.n_jobs, "None, a number of threads, or -1 for all cores")
+        return threads.using(self.n_jobs)
+
+    def _choose_device(self, X: Any, table: Table) -> torch.device:
+        if self.device != "auto":
+            return settings.device(self.device)
+        if isinstance(X, Tensor):
+            return settings.device(X.device)
+        is_large = table.n_rows * table.n_columns >= self._cuda_cells
+        return settings.device("cuda") if is_large and torch.cuda.is_available() else CPU
+
+    def _schema(self) -> Schema:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
+        return self.schema_
+
+    def _device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    def _table(self, X: Any) -> Table:
+        return self._schema().encode(X, type(self).__name__).to(self._device())
+
+    def _call[R](self, X: Any, method: Callable[[Table], R]) -> R:
+        with self._threads():
+            return method(self._table(X))
+
+    @classmethod
+    @cache
+    def _setting_names(cls) -> Collection[str]:
+        return frozenset(cls._get_param_names())
+
+
+type _Like = tuple[Schema, Array | None, int | None]  # A schema, with classes or a target's width.
+
+
+class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    score = Estimator.score
+
+    def class_codes(self, table: Table) -> Tensor:
+        """The index in `classes_` of each row's predicted label."""
+        return top_class(self._outputs(table))
+
+    def predict_proba(self, X: Any) -> Any:
+        """Probabilities (rows, classes), in the order of `classes_`."""
+        return like_input(self._call(X, self._outputs), X)
+
+    def _answer(self, outputs: Tensor, X: Any) -> Any:
+        codes = top_class(outputs)
+        if isinstance(X, Tensor) and self.classes_.dtype.kind in "biuf":
+            return torch.tensor(self.classes_, device=X.device)[codes.to(X.device)]
+        return self.classes_[codes.numpy(force=True)]
+
+
+class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    score = Estimator.score
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _answer(self, outputs: Tensor, X: Any) -> Any:
+        return like_input(self._squeeze(outputs), X)
+
+    def _squeeze(self, outputs: Tensor) -> Tensor:
+        return outputs.squeeze(-1)
+
+
+def like_input(result: Tensor, X: Any) -> Any:
+    """A tensor on the input's device for tensor input, and otherwise a NumPy array."""
+    return result.to(X.device) if isinstance(X, Tensor) else result.numpy(force=True)

@@ -1,0 +1,103 @@
+"""Our own thread pool, for kernels that release the GIL.
+
+OpenMP does not survive a fork, and its idle threads spin on the cores that our kernels need. So
+work is shared out here, and torch keeps to the thread that calls it. That also fixes the order
+of torch's float sums, which makes a model the same for any number of threads.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache
+from itertools import batched, pairwise
+from typing import Any
+
+import joblib
+import torch
+from threadpoolctl import ThreadpoolController
+
+_count: ContextVar[int | None] = ContextVar("threads", default=None)
+
+
+def count() -> int:
+    """How many threads the running call may use."""
+    return _count.get() or torch.get_num_threads()
+
+
+@contextmanager
+def using(n_jobs: int | None) -> Iterator[None]:
+    """Allow `n_jobs` threads: None keeps the present number, and -1 is one for each core."""
+    if n_jobs is not None and n_jobs < 0:
+        n_jobs = max(1, joblib.cpu_count() + 1 + n_jobs)
+    token = _count.set(n_jobs or count())
+    torch.get_num_threads()  # Torch sets OpenMP up on its first call in a thread, undoing a limit.
+    before = [(runtime, runtime.get_num_threads()) for runtime in _openmp_runtimes()]
+    try:
+        for runtime, _ in before:
+            runtime.set_num_threads(1)  # This holds for the calling thread only.
+        yield
+    finally:
+        for runtime, threads in before:
+            runtime.set_num_threads(threads)
+        _count.reset(token)
+
+
+def run[T, R](task: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Call `task` on every item at once. Pass at most `count()` items."""
+    if len(items) == 1:
+        return [task(items[0])]
+
+    def alone(item: T) -> R:
+        with using(1):
+            return task(item)
+
+    others = [_pool().submit(copy_context().run, alone, item) for item in items[1:]]
+    try:
+        return [alone(items[0]), *(other.result() for other in others)]
+    finally:
+        wait(others)  # No kernel may outlive the call that owns its arrays.
+
+
+def stream[T, R](task: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Yield the result for each item in order, working on `count()` of them at a time."""
+    for wave in batched(items, count()):
+        yield from run(task, wave)
+
+
+def batches(items: range, most: int) -> list[range]:
+    """Even batches of at most `most` items. If there are several, every thread gets as many."""
+    n_batches = math.ceil(len(items) / most)
+    if n_batches > 1:
+        n_batches = min(len(items), math.ceil(n_batches / count()) * count())
+    return [items[part] for part in _divide(len(items), n_batches)] if items else []
+
+
+def shares(n_items: int, work: int, least_work: int) -> list[slice]:
+    """Divide items evenly among as many threads as can each be given `least_work`."""
+    return _divide(n_items, max(1, min(count(), n_items, work // least_work)))
+
+
+def _divide(n_items: int, parts: int) -> list[slice]:
+    return [slice(*pair) for pair in pairwise(n_items * i // parts for i in range(parts + 1))]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1024, "torchens")  # Threads start only as they are needed.
+
+
+@cache
+def _openmp_runtimes() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
+
+
+def _recover_from_fork() -> None:
+    _pool.cache_clear()  # Its threads stayed in the parent, as did OpenMP's.
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_recover_from_fork)

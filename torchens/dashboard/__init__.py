@@ -1,0 +1,1 @@
+"""Events of a fit, written for TensorBoard."""

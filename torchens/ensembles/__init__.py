@@ -1,0 +1,1 @@
+"""The ensembles, one method to a file."""

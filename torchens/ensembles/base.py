@@ -1,0 +1,118 @@
+"""What every ensemble offers: its members, their own predictions, and its growth in stages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from torchens.core import settings
+from torchens.core.estimator import Array, Classifier, Estimator, like_input
+from torchens.data.table import Table
+from torchens.members.fitted import Members
+from torchens.monitor.run import Callback
+
+
+class Ensemble(Estimator):
+    """A weighted sum over members. A subclass says what the weights are and what the sum means."""
+
+    members_: Members
+    n_estimators: int
+    warm_start: bool
+    _sums_votes: ClassVar[bool] = False
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        eval_set: Any = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> Self:
+        """Fit to an array, tensor, sparse matrix or dataframe. A weight of zero drops its row.
+
+        `eval_set=(X, y)` is scored after each member, into `history_` and TensorBoard. Each of
+        `callbacks` is called as `f(n_members, metrics)`, and ends the fit by returning true.
+        """
+        return self._read_and_fit(X, y, sample_weight, eval_set, callbacks)
+
+    @property
+    def estimators_(self) -> Sequence[Any]:
+        """The fitted members. Trees are views, made on request."""
+        self._schema()
+        return _MemberList(self)
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each column's share of the fall in impurity, as a weighted mean over the members."""
+        self._schema()
+        return self.members_.importances(self._member_weights()).numpy(force=True)
+
+    def predict_members(self, X: Any, proba: bool = False) -> Any:
+        """Each member's labels or values, (members, rows); or (members, rows, classes)."""
+        if proba and not isinstance(self, Classifier):
+            raise ValueError("proba=True needs a classifier.")
+
+        def answer(table: Table) -> Any:
+            outputs = self.members_.outputs(table)
+            return like_input(outputs, X) if proba else self._answer(outputs, X)
+
+        return self._call(X, answer)
+
+    def staged_predict(self, X: Any) -> Iterator[Any]:
+        """Yield what `predict` would give with one member, with two, and so on."""
+        return (self._answer(self._finish(sums, size), X) for size, sums in self._stages(X))
+
+    def _member_weights(self) -> Tensor:
+        raise NotImplementedError
+
+    def _finish(self, sums: Tensor, size: int) -> Tensor:
+        """Outputs from the weighted sum over the first `size` members."""
+        raise NotImplementedError
+
+    def _sum(self, table: Table, span: slice = slice(None)) -> Tensor:
+        return self.members_.total(table, self._member_weights(), self._sums_votes, span)
+
+    def _outputs(self, table: Table) -> Tensor:
+        return self._finish(self._sum(table), self.members_.size)
+
+    def _stages(self, X: Any) -> Iterator[tuple[int, Tensor]]:
+        table, sums = self._table(X), None
+        for index in range(self.members_.size):
+            with self._threads():
+                share = self._sum(table, slice(index, index + 1))
+            sums = share if sums is None else sums + share
+            yield index + 1, sums
+
+    def _resumes(self) -> bool:
+        return settings.flag("warm_start", self.warm_start) and self.__sklearn_is_fitted__()
+
+    def _new_members(self) -> range:
+        """The places that this fit is to fill."""
+        present = self.members_.size if hasattr(self, "members_") else 0
+        wanted = settings.whole("n_estimators", self.n_estimators, 1)
+        if wanted < present:
+            settings.refuse("n_estimators", wanted, f"at least {present} for this warm_start")
+        return range(present, wanted)
+
+
+class EnsembleClassifier(Classifier, Ensemble):
+    def staged_predict_proba(self, X: Any) -> Iterator[Any]:
+        """Yield what `predict_proba` would give with one member, with two, and so on."""
+        return (like_input(self._finish(sums, size), X) for size, sums in self._stages(X))
+
+
+class _MemberList(Sequence[Any]):
+    def __init__(self, owner: Ensemble) -> None:
+        self._owner = owner
+
+    def __len__(self) -> int:
+        return self._owner.members_.size
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        return self._owner.members_.estimator(range(len(self))[index], self._owner)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} members of a {type(self._owner).__name__}>"

@@ -1,0 +1,1 @@
+"""Single models, of use alone and as members of an ensemble."""

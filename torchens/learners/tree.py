@@ -1,0 +1,86 @@
+"""Decision trees on binned columns."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from torchens.core import settings
+from torchens.core.estimator import Classifier, Regressor
+from torchens.data.dataset import Dataset
+from torchens.learners.tree_model import TreeModel
+from torchens.trees import rules
+from torchens.trees.grower import Grower
+from torchens.trees.layout import GAP_BIN, SplitRule
+
+_CLASS_CRITERIA = {
+    "gini": rules.GINI,
+    "entropy": rules.ENTROPY,
+    "log_loss": rules.ENTROPY,
+    "error": rules.ERROR,
+}
+_VALUE_CRITERIA = {"squared_error": rules.SQUARED_ERROR}
+
+
+@dataclass(eq=False, repr=False)
+class TreeSettings:
+    """
+    Parameters
+    ----------
+    criterion : "gini", "entropy" or "error"; for regression, "squared_error"
+    max_depth : int, optional
+        By default a tree grows until its leaves are pure.
+    min_samples_split, min_samples_leaf : int, or a share of the rows
+        The fewest distinct rows in a node that is split, and in a leaf.
+    max_features : int, share, "sqrt", "log2" or None for all
+        How many features each split chooses among. Those constant in the node do not count.
+    max_bins : int, from 2 to 255
+        A column with more distinct values is cut into this many bins of about equal weight.
+    """
+
+    _: KW_ONLY
+    criterion: str = "gini"
+    max_depth: int | None = None
+    min_samples_split: int | float = 2
+    min_samples_leaf: int | float = 1
+    max_features: int | float | str | None = None
+    max_bins: int = GAP_BIN
+
+
+class _DecisionTree(TreeSettings, TreeModel):
+    def trainer(self, data: Dataset, seed: int) -> Grower:
+        criteria, n_rows = _CLASS_CRITERIA if data.n_classes else _VALUE_CRITERIA, data.table.n_rows
+        rule = SplitRule(
+            criteria[settings.choice("criterion", self.criterion, criteria)],
+            data.n_classes,
+            self._features_per_split(data.table.n_columns),
+            settings.count_or_share(
+                "min_samples_split", self.min_samples_split, n_rows, 2, up=True
+            ),
+            settings.count_or_share("min_samples_leaf", self.min_samples_leaf, n_rows, up=True),
+        )
+        depth = None if self.max_depth is None else settings.whole("max_depth", self.max_depth, 1)
+        return Grower(
+            data, seed, rule, depth, settings.whole("max_bins", self.max_bins, 2, GAP_BIN)
+        )
+
+    def _features_per_split(self, n_columns: int) -> int:
+        if self.max_features is None:
+            return n_columns
+        if isinstance(self.max_features, str):
+            named = {"sqrt": math.isqrt(n_columns), "log2": max(1, n_columns.bit_length() - 1)}
+            return named[settings.choice("max_features", self.max_features, named)]
+        count = settings.count_or_share("max_features", self.max_features, n_columns)
+        if count > n_columns:
+            settings.refuse("max_features", count, f"at most the number of columns, {n_columns}")
+        return count
+
+
+@dataclass(eq=False, repr=False)
+class DecisionTreeClassifier(Classifier, _DecisionTree):
+    """A classification tree that splits categories natively and learns a side for gaps."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class DecisionTreeRegressor(Regressor, _DecisionTree):
+    """A regression tree, for one output or several, with native categories and gaps."""
+
+    criterion: str = "squared_error"

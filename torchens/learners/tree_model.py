@@ -1,0 +1,55 @@
+"""What the stump and the decision trees share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchens.core.estimator import Array, Estimator, like_input
+from torchens.data.dataset import Dataset
+from torchens.data.table import Table
+from torchens.monitor.run import Run
+from torchens.trees.packed import PackedTrees
+from torchens.trees.trainer import TreeTrainer
+
+
+class TreeModel(Estimator):
+    """One tree. Ensembles call `trainer` to fit many from rows that are prepared once."""
+
+    trees_: PackedTrees
+
+    def trainer(self, data: Dataset, seed: int) -> TreeTrainer:
+        raise NotImplementedError
+
+    def predict_leaves(self, X: Any) -> Any:
+        """A number for the leaf that each row reaches."""
+        return like_input(self._call(X, self.trees_.leaves)[:, 0], X)
+
+    def get_n_leaves(self) -> int:
+        self._schema()
+        return int(self.trees_.trees.count_leaves()[0])
+
+    def get_depth(self) -> int:
+        """The most splits on the way to a leaf."""
+        if self.get_n_leaves() == 1:
+            return 0
+        links, depth = self.trees_.links, 0
+        nodes = links.new_zeros(1)
+        while len(nodes):
+            children = links[nodes].flatten()
+            nodes, depth = children[children >= 0], depth + 1
+        return depth
+
+    @property
+    def feature_importances_(self) -> Array:
+        self._schema()
+        return self.trees_.importances(self.trees_.values.new_ones(1)).numpy(force=True)
+
+    def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
+        trainer = self.trainer(data, self.seed_)
+        keys = torch.tensor([self.seed_], device=data.table.device)
+        self.trees_ = trainer.pack([trainer.grow(data.row_weights()[None], keys)])
+        run.log({"tree/leaves": self.get_n_leaves()})
+
+    def _outputs(self, table: Table) -> Tensor:
+        return self.trees_.total(table, self.trees_.values.new_ones(1), False, slice(None))

@@ -1,0 +1,1 @@
+"""The steps of a fit as events: history, callbacks, progress and TensorBoard."""

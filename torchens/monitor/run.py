@@ -1,0 +1,84 @@
+"""One fit's stream of steps, and everything that listens to it."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+type Callback = Callable[[int, dict[str, float]], object]
+
+_PROGRESS_DELAY = 1.0  # Seconds. A shorter fit shows no bar.
+
+
+class Run(ExitStack):
+    """Keeps the history, and passes each step to callbacks, a progress bar and TensorBoard.
+
+    A step is the size of the model so far, from 1. Leaving the block flushes the events, even if
+    the fit failed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        log_dir: str | os.PathLike[str] | None = None,
+        verbose: object = False,
+        callbacks: Sequence[Callback] = (),
+        history: Mapping[str, list[float]] | None = None,
+    ) -> None:
+        super().__init__()
+        self.history = {metric: list(values) for metric, values in (history or {}).items()}
+        self.step = max(map(len, self.history.values()), default=0)
+        self.log_path: str | None = None
+        self._name, self._verbose, self._callbacks = name, verbose, callbacks
+        self._bar: Any = None
+        self._writer = None
+        if log_dir is not None:
+            from torchens.dashboard.writer import EventWriter
+
+            self._writer = EventWriter(log_dir, name)
+            self.callback(self._writer.close)
+            self.log_path = str(self._writer.folder)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether anyone follows the fit live, so that costly metrics are worth their time."""
+        return self._writer is not None or bool(self._callbacks)
+
+    def expect(self, last_step: int) -> None:
+        """Say where the fit will end, unless it stops early."""
+        is_auto = self._verbose == "auto"
+        if _is_interactive() if is_auto else self._verbose:
+            from tqdm.auto import tqdm
+
+            delay = _PROGRESS_DELAY if is_auto else 0
+            bar = tqdm(desc=self._name, initial=self.step, total=last_step, delay=delay)
+            self._bar = self.enter_context(bar)
+
+    def log(self, metrics: dict[str, float]) -> bool:
+        """Report the next step. True if a callback asks to stop after it."""
+        for name in metrics:  # A metric that a warm start adds or drops stays aligned by step.
+            if name not in self.history:
+                self.history[name] = [math.nan] * self.step
+        for name, values in self.history.items():
+            values.append(metrics.get(name, math.nan))
+        self.step += 1
+        if self._writer is not None:
+            self._writer.scalars(self.step, metrics)
+        if self._bar is not None:
+            self._bar.set_postfix(metrics, refresh=False)
+            self._bar.update()
+        answers = [callback(self.step, dict(metrics)) for callback in self._callbacks]
+        return any(answers)
+
+    def histogram(self, name: str, values: Tensor) -> None:
+        """Show a distribution at the latest step."""
+        if self._writer is not None:
+            self._writer.histogram(self.step, name, values)
+
+
+def _is_interactive() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

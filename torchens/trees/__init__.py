@@ -1,0 +1,1 @@
+"""Binning, split rules, the grower and packed trees, shared by every tree model."""

@@ -1,0 +1,167 @@
+"""The CPU engine: compiled kernels on NumPy views of the tensors, shared out among threads."""
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchens.core import threads
+from torchens.trees.engines.numba import nodes, rows, splits, stumps, walk
+from torchens.trees.engines.tensor import TensorEngine
+from torchens.trees.layout import (
+    GAIN,
+    KEY,
+    MAX_SUBSET_LEVELS,
+    START,
+    STOP,
+    Cuts,
+    Growth,
+    SortedRows,
+    Trees,
+)
+
+_LEAST_WORK = 1 << 17  # Fewer cells than this are done before another thread could wake.
+
+
+class NumbaEngine(TensorEngine):
+    chunk_cells = 1 << 16
+    batch_samples = 1 << 17
+    prediction_cells = 1 << 21
+
+    def sort(self, matrix: Tensor) -> Tensor:
+        return torch.from_numpy(np.sort(matrix.numpy()))  # NumPy's is many times torch's speed.
+
+    def argsort(self, matrix: Tensor) -> Tensor:
+        if matrix.dtype != torch.float32:
+            return torch.from_numpy(np.argsort(matrix.numpy()))
+        keys = np.empty(matrix.shape, np.int64)
+        rows.pack_sort_keys(matrix.numpy().view(np.int32), keys)
+        keys.sort()
+        return torch.from_numpy(np.bitwise_and(keys, 0xFFFFFFFF, out=keys))
+
+    def transpose(self, matrix: Tensor) -> Tensor:
+        result = matrix.new_empty(matrix.shape[::-1])
+        rows.transpose(matrix.numpy(), result.numpy())
+        return result
+
+    def find_bins(self, values: Tensor, starts: Tensor, highest: Tensor, firsts: Tensor) -> Tensor:
+        codes = np.empty(len(values), np.uint8)
+        rows.find_bins(*_views((values, starts, highest, firsts)), np.empty(256), codes)
+        return torch.from_numpy(codes)
+
+    def bootstrap(self, keys: Tensor, n_draws: int, n_rows: int, odds: Tensor | None) -> Tensor:
+        counts = np.zeros((len(keys), n_rows), np.int32)
+        cumulative = np.empty(0, np.int64) if odds is None else odds.numpy()
+        rows.bootstrap(keys.numpy(), n_draws, cumulative, np.empty(1024, np.int64), counts)
+        return torch.from_numpy(counts)
+
+    def list_samples(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        samples = np.empty((np.count_nonzero(weights.numpy()) + 1, 2), np.int32)
+        starts = np.zeros(len(weights) + 1, np.int64)
+        rows.list_samples(weights.numpy(), samples, starts)
+        return torch.from_numpy(samples[:-1]), torch.from_numpy(starts)
+
+    def start(self, growth: Growth) -> "NumbaSplitter":
+        return NumbaSplitter(growth)
+
+    def best_cuts(
+        self, columns: SortedRows, labels: Tensor, weights: Tensor, n_classes: int, slack: int
+    ) -> Cuts:
+        entries, spans, longest = _views(columns)
+        found = np.empty((len(weights), 4), np.int64)
+        sides = np.empty((len(weights), 3, n_classes), np.int64)
+        amounts, scores = np.zeros(len(labels) + 1, np.int64), np.empty(len(spans), np.int64)
+        total, classes = np.empty(n_classes, np.int64), labels.numpy()
+
+        def score(part: slice) -> None:
+            sums = np.empty((3, n_classes), np.int64)
+            stumps.score_columns(entries, spans[part], classes, amounts, total, sums, scores[part])
+
+        for member, vector in enumerate(weights.numpy()):
+            stumps.prepare(classes, vector, amounts, total)
+            threads.run(score, threads.shares(len(spans), len(entries), _LEAST_WORK))
+            choice = found[member], sides[member]
+            stumps.locate(entries, spans, classes, amounts, total, scores, slack, *choice)
+        cut = torch.from_numpy(found)
+        return Cuts(cut[:, 0], cut[:, 1:3], cut[:, 3] > 0, torch.from_numpy(sides))
+
+    def sum_levels(self, codes: Tensor, labels: Tensor, weights: Tensor, n_classes: int) -> Tensor:
+        sums = np.zeros((len(weights), len(codes), MAX_SUBSET_LEVELS + 1, n_classes), np.int64)
+        stumps.sum_levels(*_views((codes, labels, weights)), sums)
+        return torch.from_numpy(sums)
+
+    def find_leaves(self, trees: Trees, x: Tensor) -> Tensor:
+        leaves, arrays, matrix = (
+            np.empty((trees.n_trees, len(x)), np.int64),
+            _views(trees),
+            x.numpy(),
+        )
+
+        def find(part: slice) -> None:
+            lanes = walk.new_lanes(part, trees.n_trees)
+            walk.find_leaves(arrays, matrix, part.start, part.stop, lanes, leaves)
+
+        threads.run(find, threads.shares(len(x), leaves.size * trees.depth, _LEAST_WORK))
+        return torch.from_numpy(leaves)
+
+    def sum_trees(
+        self, trees: Trees, x: Tensor, weights: Tensor, vote: bool, skip: Tensor | None = None
+    ) -> Tensor:
+        arrays, matrix, shares = _views(trees), x.numpy(), weights.numpy()
+        skipped = np.empty((0, 0), np.int32) if skip is None else skip.contiguous().numpy()
+        sums = np.zeros((len(matrix), arrays.values.shape[1]))
+
+        def add(part: slice) -> None:
+            lanes = walk.new_lanes(part, len(shares))
+            walk.add_trees(
+                arrays, matrix, part.start, part.stop, shares, vote, skipped, lanes, sums
+            )
+
+        work = len(matrix) * len(shares) * trees.depth
+        threads.run(add, threads.shares(len(matrix), work, _LEAST_WORK))
+        return torch.from_numpy(sums)
+
+
+class NumbaSplitter:
+    """Holds the views and scratch space of one batch, so that a level costs few Python calls."""
+
+    def __init__(self, growth: Growth) -> None:
+        arrays = _views(growth)
+        self._growth = arrays._replace(samples=arrays.samples.view(np.int64).ravel())
+        self._scratch = [splits.new_scratch(growth) for _ in range(threads.count())]
+
+    def best_splits(self, frontier: Tensor, may_split: bool) -> Tensor:
+        open_nodes, found = frontier.numpy(), np.empty((len(frontier), GAIN + 1), np.int64)
+        edges = [0, len(found)]
+        if len(self._scratch) > 1 and len(found) > 1:
+            done = np.cumsum(open_nodes[:, STOP] - open_nodes[:, START])
+            parts = threads.shares(done[-1], done[-1] * self._growth.rule.max_features, _LEAST_WORK)
+            edges[1:1] = np.searchsorted(done, [part.start for part in parts[1:]]) + 1
+
+        def search(part: int) -> None:
+            mine = slice(edges[part], edges[part + 1])
+            splits.best_splits(
+                self._growth, open_nodes[mine], may_split, self._scratch[part], found[mine]
+            )
+
+        threads.run(search, range(len(edges) - 1))
+        return torch.from_numpy(found)
+
+    def open_children(self, frontier: Tensor, found: Tensor) -> Tensor:
+        children = np.empty((2 * len(frontier), KEY + 1), np.int64)
+        n_children = nodes.open_children(self._growth, frontier.numpy(), found.numpy(), children)
+        return torch.from_numpy(children[:n_children])
+
+
+def _views(record: tuple[Any, ...]) -> Any:
+    """The same record with NumPy views in place of its tensors."""
+    fields = [
+        field.numpy()
+        if isinstance(field, Tensor)
+        else _views(field)
+        if isinstance(field, tuple)
+        else field
+        for field in record
+    ]
+    return tuple(fields) if type(record) is tuple else cast(Any, record)._make(fields)

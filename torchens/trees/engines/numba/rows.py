@@ -1,0 +1,74 @@
+"""Kernels that prepare rows: sort keys, bins and bootstrap samples."""
+
+import numpy as np
+
+from torchens.trees.engines.numba.jit import Array, kernel, u
+from torchens.trees.layout import GAP_BIN
+from torchens.trees.rules import draw_below
+
+
+@kernel
+def pack_sort_keys(bits: Array, keys: Array) -> None:
+    """Put float32 `bits` above their row, as int64 that sort as the floats do, gaps last."""
+    for column in range(bits.shape[0]):
+        for row in range(bits.shape[1]):
+            value = np.int64(bits[column, row])
+            size = value & 0x7FFFFFFF
+            rank = 0x7FFFFFFF if size > 0x7F800000 else -size if value < 0 else size
+            keys[column, row] = (rank << 32) | row
+
+
+@kernel
+def transpose(matrix: Array, result: Array) -> None:
+    for first in range(0, matrix.shape[1], 256):  # In strips whose lines stay in cache.
+        for i in range(matrix.shape[0]):
+            for j in range(first, min(first + 256, matrix.shape[1])):
+                result[u(j), i] = matrix[i, u(j)]
+
+
+@kernel
+def find_bins(
+    values: Array, starts: Array, highest: Array, firsts: Array, edges: Array, codes: Array
+) -> None:
+    for column in range(len(starts) - 1):
+        n_edges = firsts[column + 1] - firsts[column] - 1
+        for i in range(256):
+            edges[i] = highest[firsts[column] + i] if i < n_edges else np.inf
+        for i in range(starts[column], starts[column + 1]):
+            value, code = np.float64(values[u(i)]), 0
+            for power in range(7, -1, -1):  # A binary search without branches.
+                code += (edges[u(code + (1 << power) - 1)] < value) << power
+            codes[u(i)] = code if value == value else GAP_BIN
+
+
+@kernel
+def bootstrap(keys: Array, n_draws: int, odds: Array, drawn: Array, counts: Array) -> None:
+    """Count draws into (keys, rows). Hashing a block at a time lets it vectorise."""
+    n_rows = counts.shape[1]
+    limit = odds[-1] if len(odds) else n_rows
+    for tree in range(len(keys)):
+        key = keys[tree]
+        for first in range(0, n_draws, len(drawn)):
+            size = min(len(drawn), n_draws - first)
+            for i in range(size):
+                drawn[i] = draw_below(key, first + i, limit)
+            for i in range(size):
+                row = drawn[i]
+                if len(odds):
+                    row, width = 0, n_rows
+                    while width > 1:
+                        row += (width >> 1) * (odds[u(row + (width >> 1) - 1)] <= drawn[i])
+                        width -= width >> 1
+                counts[tree, u(row)] += 1
+
+
+@kernel
+def list_samples(weights: Array, samples: Array, starts: Array) -> None:
+    """Every row is written and only weighted ones are kept, so `samples` has a spare row."""
+    size = 0
+    for tree in range(weights.shape[0]):
+        for row in range(weights.shape[1]):
+            weight = weights[tree, row]
+            samples[u(size), 0], samples[u(size), 1] = row, weight
+            size += weight > 0
+        starts[tree + 1] = size

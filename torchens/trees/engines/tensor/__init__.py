@@ -1,0 +1,101 @@
+"""Every operation in vectorised torch, on any device. It defines what the other engines must do.
+
+Nothing here loops over rows, features, thresholds or nodes, only over chunks that bound memory.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchens.trees.engines.tensor import splits, stumps, walk
+from torchens.trees.layout import GAP_BIN, MAX_SUBSET_LEVELS, Cuts, Growth, SortedRows, Trees
+from torchens.trees.rules import draw_below
+
+
+class Splitter(Protocol):
+    """The two steps that grow a batch of trees by one level."""
+
+    def best_splits(self, frontier: Tensor, may_split: bool) -> Tensor:
+        """Find each open node's best split, and put its left samples before its right ones."""
+
+    def open_children(self, frontier: Tensor, found: Tensor) -> Tensor:
+        """Record the frontier's nodes and leaves, and return the next frontier."""
+
+
+class TensorEngine:
+    chunk_cells = 1 << 22  # How many cells a temporary should hold.
+    batch_samples = 1 << 22  # How many samples, over all trees, to grow at once.
+    prediction_cells = 1 << 24  # How much of a table to make dense at once.
+
+    def sort(self, matrix: Tensor) -> Tensor:
+        """Sort each row of a matrix, gaps last."""
+        return matrix.gather(1, self.argsort(matrix))
+
+    def argsort(self, matrix: Tensor) -> Tensor:
+        # CUDA's radix sort would put a NaN whose sign bit is set first.
+        return torch.where(matrix.isnan(), torch.nan, matrix).argsort(dim=1)
+
+    def transpose(self, matrix: Tensor) -> Tensor:
+        return matrix.T.contiguous()
+
+    def find_bins(self, values: Tensor, starts: Tensor, highest: Tensor, firsts: Tensor) -> Tensor:
+        """The bin of each value, where column c has values from starts[c], bins from firsts[c]."""
+        owners = torch.repeat_interleave(starts.diff(), output_size=len(values))
+        first, last = firsts[owners], firsts[owners + 1] - 1
+        highest, found = torch.cat([highest, highest.new_zeros(1)]), first
+        for step in (128, 64, 32, 16, 8, 4, 2, 1):
+            probe = (found + step - 1).minimum(last)
+            found = found + step * ((probe < last) & (highest[probe] < values))
+        return torch.where(values.isnan(), GAP_BIN, found - first).to(torch.uint8)
+
+    def bootstrap(self, keys: Tensor, n_draws: int, n_rows: int, odds: Tensor | None) -> Tensor:
+        """How often each key draws each row, (keys, rows) int32. `odds` are cumulative weights."""
+        steps = torch.arange(n_draws, device=keys.device)
+        rows = draw_below(keys[:, None], steps, n_rows if odds is None else odds[-1])
+        if odds is not None:
+            rows = torch.searchsorted(odds, rows, right=True)
+        counts = keys.new_zeros(len(keys), n_rows, dtype=torch.int32)
+        return counts.scatter_add_(1, rows, counts.new_ones(1, 1).expand_as(rows))
+
+    def list_samples(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Growth.samples and Growth.tree_starts, from (trees, rows) int32 weights."""
+        trees, rows = weights.nonzero().unbind(1)
+        starts = torch.searchsorted(
+            trees.contiguous(), torch.arange(len(weights) + 1, device=rows.device)
+        )
+        return torch.stack([rows.int(), weights[trees, rows]], dim=1), starts
+
+    def start(self, growth: Growth) -> Splitter:
+        return splits.TensorSplitter(growth, self.chunk_cells)
+
+    def best_cuts(
+        self, columns: SortedRows, labels: Tensor, weights: Tensor, n_classes: int, slack: int
+    ) -> Cuts:
+        """Score every threshold of every column in both directions, for (batch, rows) weights.
+
+        The first cut within `slack` of the greatest correctly classified weight wins.
+        """
+        return stumps.best_cuts(columns, labels, weights, n_classes, slack, self.chunk_cells)
+
+    def sum_levels(self, codes: Tensor, labels: Tensor, weights: Tensor, n_classes: int) -> Tensor:
+        """Class weights (batch, columns, levels and a gap, classes) of (columns, rows) codes."""
+        sums = weights.new_zeros(len(weights), len(codes), (MAX_SUBSET_LEVELS + 1) * n_classes)
+        step = max(1, self.chunk_cells // len(labels))
+        for part, into in zip(codes.split(step), sums.split(step, dim=1), strict=True):
+            cells = (part.long() * n_classes + labels).expand(len(weights), -1, -1)
+            into.scatter_add_(2, cells, weights[:, None].expand_as(cells))
+        return sums.unflatten(2, (-1, n_classes))
+
+    def find_leaves(self, trees: Trees, x: Tensor) -> Tensor:
+        """The link, counted within its tree, by which each row leaves each tree: (trees, rows)."""
+        return walk.find_leaves(trees, x)
+
+    def sum_trees(
+        self, trees: Trees, x: Tensor, weights: Tensor, vote: bool, skip: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of the trees' outputs, or of their votes, as (rows, outputs).
+
+        `skip` (trees, rows) is non-zero where a tree should leave a row out.
+        """
+        return walk.sum_trees(trees, x, weights, vote, skip, self.chunk_cells)

@@ -1,0 +1,55 @@
+"""Prediction: every row steps down every tree at once. It never waits for the device."""
+
+import torch
+from torch import Tensor
+
+from torchens.trees.layout import GAPS_RIGHT, MAX_SUBSET_LEVELS, SUBSET, Trees
+
+
+def goes_right(value: Tensor, threshold: Tensor, flags: Tensor) -> Tensor:
+    is_subset = (flags & SUBSET) > 0
+    is_level = is_subset & (value >= 0) & (value < MAX_SUBSET_LEVELS)
+    bit = torch.where(is_level, threshold, 0.0).long() >> torch.where(is_level, value, 0.0).long()
+    is_gap = value.isnan() | (is_subset & ~is_level)
+    by_value = torch.where(is_subset, (bit & 1) > 0, value > threshold)
+    return torch.where(is_gap, (flags & GAPS_RIGHT) > 0, by_value)
+
+
+def find_leaves(trees: Trees, x: Tensor) -> Tensor:
+    roots, links = trees.node_starts[:-1, None], trees.links.reshape(-1)
+    node = roots.expand(-1, x.shape[0])
+    for _ in range(trees.depth):  # A row that has reached its leaf repeats its last step.
+        value = x.T.gather(0, trees.feature[node].long()).double()
+        link = 2 * node + goes_right(value, trees.threshold[node], trees.flags[node])
+        child = links[link]
+        node = torch.where(child < 0, node, roots + child)
+    return link - 2 * roots
+
+
+def leaf_outputs(trees: Trees, leaves: Tensor) -> Tensor:
+    """What the trees predict at (trees, rows) leaves, as (trees, rows, outputs)."""
+    code = -1 - trees.links.reshape(-1)[2 * trees.node_starts[:-1, None] + leaves].long()
+    row = trees.value_starts[:-1, None] + code - trees.n_classes
+    if trees.n_classes == 0:
+        return trees.values[row]
+    pure = (code[..., None] == torch.arange(trees.n_classes, device=code.device)).double()
+    if trees.values.shape[0] == 0:
+        return pure
+    return torch.where(code[..., None] < trees.n_classes, pure, trees.values[row.clamp(min=0)])
+
+
+def sum_trees(
+    trees: Trees, x: Tensor, weights: Tensor, vote: bool, skip: Tensor | None, max_cells: int
+) -> Tensor:
+    def sum_rows(rows: slice) -> Tensor:
+        outputs = leaf_outputs(trees, find_leaves(trees, x[rows]))
+        if vote:
+            classes = torch.arange(trees.n_classes, device=x.device)
+            outputs = (outputs.argmax(2, keepdim=True) == classes).double()
+        shares = weights[:, None] if skip is None else weights[:, None] * (skip[:, rows] == 0)
+        return (outputs * shares[..., None]).sum(0)
+
+    if torch.compiler.is_compiling():  # Chunks would fix the batch size.
+        return sum_rows(slice(None))
+    step = max(1, max_cells // (trees.n_trees * trees.values.shape[1]))
+    return torch.cat([sum_rows(slice(row, row + step)) for row in range(0, len(x), step)])

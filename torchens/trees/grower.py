@@ -1,0 +1,139 @@
+"""The grower: one loop over a frontier of open nodes, for one tree or a batch, on any engine."""
+
+import torch
+from torch import Tensor
+
+from torchens.data.dataset import Dataset
+from torchens.trees import rules
+from torchens.trees.binning import bin_table, midpoint
+from torchens.trees.layout import GAP_BIN, GAPS_RIGHT, HIGH, SUBSET, Growth, SplitRule, Trees
+from torchens.trees.quantise import whole_weights
+from torchens.trees.trainer import TreeTrainer
+
+_ORDER_CELLS = 1 << 12
+_ORDER_STREAM = -1  # Trees have the streams from 0.
+
+
+class Grower(TreeTrainer):
+    def __init__(
+        self, data: Dataset, seed: int, rule: SplitRule, max_depth: int | None, max_bins: int
+    ) -> None:
+        super().__init__(data, seed)
+        device, self.rule, self.max_depth = data.table.device, rule, max_depth
+        self.bins, self.ranges = bin_table(
+            self.table, self.used, data.weights, max_bins, self.engine
+        )
+        self.columns = self.used.nonzero()[:, 0].to(device, torch.int32)
+        if rule.max_features == data.table.n_columns:  # All, though some became several.
+            self.rule = rule._replace(max_features=len(self.columns))
+
+        n_orders = max(16, _ORDER_CELLS // len(self.columns))
+        cells = torch.arange(n_orders * len(self.columns), device=device).view(n_orders, -1)
+        self.feature_orders = rules.draw(rules.draw(seed, _ORDER_STREAM), cells).argsort(1).int()
+
+        if data.n_classes:
+            self.labels, self.unit = data.target.int(), data.target.new_ones(1).double()
+            self.targets = self.unit.new_empty(0, 0)
+        else:  # Targets near 1 keep their squares finite; a power of two changes no digit.
+            self.unit = rules.power_of_two(rules.exponent(data.target.abs().max()).clamp(max=1023))
+            self.labels, self.targets = self.columns[:0], data.target / self.unit
+
+    def grow(self, weights: Tensor, keys: Tensor) -> Trees:
+        growth = self._plant(weights)
+        starts, stops = growth.tree_starts[:-1], growth.tree_starts[1:]
+        trees = torch.arange(len(keys), device=keys.device)
+        frontier = torch.stack([starts, stops, trees, 2 * starts, keys], dim=1)
+        splitter, depth = self.engine.start(growth), 0
+        while True:
+            splits = splitter.best_splits(frontier, may_split=depth != self.max_depth)
+            frontier = splitter.open_children(frontier, splits)
+            if len(frontier) == 0:
+                return self._harvest(growth, weights, depth)
+            depth += 1
+
+    def _plant(self, weights: Tensor) -> Growth:
+        counts = whole_weights(weights, bits=30).int() if weights.is_floating_point() else weights
+        samples, starts = self.engine.list_samples(counts)
+        growth = Growth(
+            *(
+                self.bins,
+                self.rule,
+                self.labels,
+                self.targets,
+                self.feature_orders,
+                samples,
+                starts,
+            ),
+            n_nodes=starts.new_zeros(len(weights)),
+            tests=starts.new_empty(len(samples), 4),
+            gains=self.unit.new_empty(len(samples)),
+            links=samples.new_empty(2 * len(samples)),
+            leaf_stops=samples.new_empty(len(samples)),
+        )
+        # A tree that never splits keeps this first node, which sends every row left.
+        growth.tests[starts[:-1]] = GAP_BIN * (torch.arange(4, device=starts.device) == HIGH)
+        growth.gains[starts[:-1]] = 0.0
+        return growth
+
+    def _harvest(self, growth: Growth, weights: Tensor, depth: int) -> Trees:
+        """Pack the grown nodes, with thresholds as values and with the leaves' outputs."""
+        n_classes, sizes = self.rule.n_classes, growth.n_nodes.clamp(min=1)
+        tree, nodes = _runs(growth.tree_starts[:-1], sizes)
+        node_starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        links, gains = growth.links.view(-1, 2).index_select(0, nodes), growth.gains[nodes]
+        roots = node_starts[:-1]
+        links[roots, 1] = torch.where(growth.n_nodes == 0, links[roots, 0], links[roots, 1])
+
+        mixed = (links.view(-1) < -n_classes).nonzero()[:, 0]
+        owner, value_starts = tree[mixed >> 1], torch.searchsorted(mixed, 2 * node_starts)
+        firsts = (~links.view(-1)[mixed]).long() - n_classes
+        number = torch.arange(len(mixed), device=mixed.device) - value_starts[owner]
+        links.view(-1)[mixed] = ~(n_classes + number).int()
+        values = self._leaf_values(growth, firsts, owner, weights)
+
+        feature, low, high, gaps_right = growth.tests.index_select(0, nodes).unbind(1)
+        is_subset, first_bin = self.bins.is_subset[feature], self.ranges.starts[feature]
+        has_values = ~is_subset & (high != GAP_BIN)  # Or else only gaps go right.
+        below = self.ranges.highest[(first_bin + low) * has_values]
+        above = self.ranges.lowest[(first_bin + high) * has_values]
+        threshold = torch.where(has_values, midpoint(below, above), torch.inf)
+        is_subset &= high != GAP_BIN  # The one node of a tree that never split is ordered.
+        gains = gains.clamp(min=0)
+        tree_gains = torch.segment_reduce(gains, "sum", offsets=node_starts, unsafe=True)
+        return Trees(
+            node_starts=node_starts,
+            value_starts=value_starts,
+            feature=self.columns[feature],
+            threshold=torch.where(is_subset, low.double(), threshold),
+            flags=(gaps_right * GAPS_RIGHT + is_subset * SUBSET).byte(),
+            links=links,
+            gain=(gains / tree_gains[tree]).nan_to_num_(0.0).float(),
+            values=values,
+            n_classes=n_classes,
+            depth=max(depth, 1),
+        )
+
+    def _leaf_values(
+        self, growth: Growth, firsts: Tensor, owner: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Class shares or mean targets of the leaves that start at `firsts`, from exact weights."""
+        n_leaves, n_classes = len(firsts), self.rule.n_classes
+        leaf, slots = _runs(firsts, growth.leaf_stops[firsts] - firsts)
+        rows, weight = growth.samples.index_select(0, slots).unbind(1)
+        if weights.is_floating_point():
+            weight = weights[owner[leaf], rows] / weights.max()
+        totals = self.unit.new_zeros(n_leaves).index_add_(0, leaf, weight.double())[:, None]
+        if n_classes:
+            sums = self.unit.new_zeros(n_leaves * n_classes)
+            sums.index_add_(0, leaf * n_classes + self.labels[rows], weight.double())
+            return sums.view(-1, n_classes) / totals
+        base = self.targets[growth.samples[firsts, 0]]  # Makes a pure leaf's value exact.
+        amounts = (self.targets[rows] - base[leaf]) * weight[:, None]
+        return (base + torch.zeros_like(base).index_add_(0, leaf, amounts) / totals) * self.unit
+
+
+def _runs(firsts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of consecutive indices: which run each belongs to, and the indices."""
+    run = torch.repeat_interleave(sizes)
+    shifts = firsts - (sizes.cumsum(0) - sizes)
+    return run, torch.arange(len(run), device=run.device) + shifts[run]

@@ -1,0 +1,187 @@
+"""All the trees of a model as a few flat tensors in one module."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchens.core.component import Component
+from torchens.data.table import Table
+from torchens.trees.engines import engine_for
+from torchens.trees.engines.tensor.walk import leaf_outputs
+from torchens.trees.layout import MAX_SUBSET_LEVELS, SUBSET, Trees
+from torchens.trees.levels import LevelMaps
+
+_NODE_FIELDS = ("feature", "threshold", "flags", "links", "gain")
+
+
+def window(trees: Trees, span: slice) -> Trees:
+    """Some of the trees, on the same arrays. It is for prediction, and costs no wait or copy."""
+    ends = slice(span.start, None if span.stop is None else span.stop + 1)
+    return trees._replace(
+        node_starts=trees.node_starts[ends], value_starts=trees.value_starts[ends]
+    )
+
+
+def select(trees: Trees, span: slice) -> Trees:
+    """Some of the trees, on views that hold nothing else."""
+    trees = window(trees, span)
+    nodes, values = (slice(int(s[0]), int(s[-1])) for s in (trees.node_starts, trees.value_starts))
+    return trees._replace(
+        node_starts=trees.node_starts - nodes.start,
+        value_starts=trees.value_starts - values.start,
+        values=trees.values[values],
+        **{name: getattr(trees, name)[nodes] for name in _NODE_FIELDS},
+    )
+
+
+def join(parts: list[Trees]) -> Trees:
+    """Join trees, emptying `parts` a field at a time so that no two whole copies are held."""
+    fields = dict(zip(Trees._fields, zip(*parts, strict=True), strict=True))
+    parts.clear()
+
+    def starts(name: str) -> Tensor:
+        sizes = torch.cat([part.diff() for part in fields[name]])
+        return torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+
+    return Trees(
+        node_starts=starts("node_starts"),
+        value_starts=starts("value_starts"),
+        n_classes=fields["n_classes"][0],
+        depth=max(fields["depth"]),
+        **{name: torch.cat(fields.pop(name)) for name in (*_NODE_FIELDS, "values")},
+    )
+
+
+def sum_trees(
+    trees: Trees,
+    table: Table,
+    weights: Tensor,
+    vote: bool = False,
+    skip: Tensor | None = None,
+    maps: LevelMaps | None = None,
+) -> Tensor:
+    """The weighted sum (rows, outputs) of the trees' outputs, or of their votes for a class."""
+    engine = engine_for(table.device)
+
+    def sum_rows(rows: slice, x: Tensor) -> Tensor:
+        x = x if maps is None else maps.derive(x)
+        return engine.sum_trees(trees, x, weights, vote, None if skip is None else skip[:, rows])
+
+    return table.map_rows(sum_rows, engine.prediction_cells)
+
+
+class PackedTrees(Component):
+    """Trees, with the derived columns that they read beside a table's own."""
+
+    n_columns: int
+
+    @classmethod
+    def of(cls, trees: Trees, maps: LevelMaps, n_columns: int) -> Self:
+        packed = cls()
+        packed._replace_fitted_state({**trees._asdict(), **maps._asdict(), "n_columns": n_columns})
+        return packed
+
+    @property
+    def trees(self) -> Trees:
+        state = {**vars(self), **self._buffers}
+        return Trees(*(state[name] for name in Trees._fields))
+
+    @property
+    def maps(self) -> LevelMaps:
+        return LevelMaps(self.source, self.starts, self.numbers)
+
+    def select(self, span: slice) -> "PackedTrees":
+        return PackedTrees.of(select(self.trees, span), self.maps, self.n_columns)
+
+    def extended(self, trees: Trees, maps: LevelMaps) -> "PackedTrees":
+        """These trees and then those. Trees fitted to other rows bring their own derived columns."""
+        mine = self.maps
+        if not mine.equals(maps):
+            is_derived = trees.feature >= self.n_columns
+            trees = trees._replace(feature=trees.feature + is_derived.int() * len(mine.source))
+            maps = mine.then(maps)
+        return PackedTrees.of(join([self.trees, trees]), maps, self.n_columns)
+
+    def total(self, table: Table, weights: Tensor, vote: bool, span: slice) -> Tensor:
+        """The sum of the trees in `span`, each times its own of `weights`."""
+        trees = self.trees if span == slice(None) else window(self.trees, span)
+        return sum_trees(trees, table, weights[span], vote, maps=self.maps)
+
+    def leaves(self, table: Table) -> Tensor:
+        """A number for the leaf that each row reaches in each tree, as (rows, trees)."""
+        engine, trees, maps = engine_for(table.device), self.trees, self.maps
+        cells = engine.prediction_cells
+        return table.map_rows(lambda _, x: engine.find_leaves(trees, maps.derive(x)).T, cells)
+
+    def outputs(self, table: Table) -> Tensor:
+        """Each tree's own output, as (trees, rows, outputs)."""
+        return leaf_outputs(self.trees, self.leaves(table).T)
+
+    def importances(self, weights: Tensor) -> Tensor:
+        """Each column's share of the fall in impurity, as a weighted mean over the trees."""
+        own = torch.arange(self.n_columns, device=weights.device)
+        columns = torch.cat([own, self.source])[self.feature]
+        shares = self.gain * weights.repeat_interleave(self.node_starts.diff())
+        sums = columns.bincount(shares, self.n_columns)
+        return sums / sums.sum().clamp(min=torch.finfo(sums.dtype).tiny)
+
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        return (self.n_columns, self.values.shape[1]) == (n_columns, n_outputs)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if not (_is_well_formed(self.trees, self.maps) and _is_in_bounds(self)):
+            raise ValueError("its trees are malformed, or point outside their arrays")
+
+
+def _is_well_formed(trees: Trees, maps: LevelMaps) -> bool:
+    n_nodes, n_trees, n_values = len(trees.feature), trees.n_trees, len(trees.values)
+    expected = [
+        (trees.node_starts, torch.int64, (n_trees + 1,)),
+        (trees.value_starts, torch.int64, (n_trees + 1,)),
+        (trees.feature, torch.int32, (n_nodes,)),
+        (trees.threshold, torch.float64, (n_nodes,)),
+        (trees.flags, torch.uint8, (n_nodes,)),
+        (trees.links, torch.int32, (n_nodes, 2)),
+        (trees.gain, torch.float32, (n_nodes,)),
+        (trees.values, torch.float64, (n_values, trees.n_classes or trees.values.shape[1])),
+        (maps.source, torch.int64, (len(maps.source),)),
+        (maps.starts, torch.int64, (len(maps.source) + 1,)),
+        (maps.numbers, torch.float64, (len(maps.numbers),)),
+    ]
+    divisions = [
+        (trees.node_starts, n_nodes, 1),
+        (trees.value_starts, n_values, 0),
+        (maps.starts, len(maps.numbers), 1),
+    ]
+    return (
+        type(trees.n_classes) is type(trees.depth) is int
+        and n_trees > 0
+        and 0 < trees.depth
+        and all(
+            tensor.dtype == dtype and tensor.shape == shape for tensor, dtype, shape in expected
+        )
+        and all(
+            starts[0] == starts.min() == 0
+            and starts[-1] == starts.max() == size
+            and (starts.diff() >= least).all()
+            for starts, size, least in divisions
+        )
+    )
+
+
+def _is_in_bounds(packed: PackedTrees) -> bool:
+    """Kernels check no index, and every walk must end."""
+    trees, source = packed.trees, packed.maps.source
+    sizes = trees.node_starts.diff()
+    tree = torch.repeat_interleave(sizes)[:, None]
+    own = torch.arange(len(tree), device=tree.device)[:, None] - trees.node_starts[tree]
+    is_later_node = (trees.links > own) & (trees.links < sizes[tree])
+    is_leaf = (trees.links < 0) & (~trees.links < trees.n_classes + trees.value_starts.diff()[tree])
+    masks = trees.threshold[(trees.flags & SUBSET) > 0]
+    return bool(
+        (is_later_node | is_leaf).all()
+        and ((trees.feature >= 0) & (trees.feature < packed.n_columns + len(source))).all()
+        and ((source >= 0) & (source < packed.n_columns)).all()
+        and ((masks >= 0) & (masks < 2.0**MAX_SUBSET_LEVELS)).all()
+    )

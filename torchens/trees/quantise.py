@@ -1,0 +1,26 @@
+"""Weights as integers, whose sums do not depend on order, threads, engine or device."""
+
+import torch
+from torch import Tensor
+
+from torchens.trees.rules import exponent, power_of_two
+
+
+def scaled_weights(weights: Tensor, bits: int) -> Tensor:
+    """Scale each vector in (..., rows) by a power of two, to a sum just below 2**bits."""
+    weights = weights * power_of_two(-exponent(weights.amax(-1, keepdim=True)).clamp(max=1022))
+    return weights.mul_(power_of_two(bits - exponent(weights.sum(-1, keepdim=True))))
+
+
+def whole_weights(weights: Tensor, bits: int) -> Tensor:
+    """Round (..., rows) weights up to int64 that sum to below 2**bits + rows.
+
+    No positive weight becomes zero and equal weights stay equal. Small whole numbers are kept as
+    they are, so that they act exactly as repeated rows.
+    """
+    if not weights.is_floating_point():
+        return weights.long()
+    is_whole = (weights.frac() == 0).all(-1, keepdim=True)
+    keep = is_whole & (weights.sum(-1, keepdim=True) < 2.0**bits)
+    rounded = scaled_weights(weights, bits).ceil_().maximum(weights.sign())
+    return torch.where(keep, weights, rounded).long()

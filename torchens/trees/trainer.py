@@ -1,0 +1,34 @@
+"""What the grower and the stump search share: rows prepared once, for any number of trees."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from torchens.core.metrics import top_class
+from torchens.data.dataset import Dataset
+from torchens.trees.engines import engine_for
+from torchens.trees.layout import Trees
+from torchens.trees.levels import prepare_input
+from torchens.trees.packed import PackedTrees, join, sum_trees
+
+
+class TreeTrainer(ABC):
+    def __init__(self, data: Dataset, seed: int) -> None:
+        self.data, self.engine = data, engine_for(data.table.device)
+        self.table, self.used, self.maps = prepare_input(data, seed)
+
+    @abstractmethod
+    def grow(self, weights: Tensor, keys: Tensor) -> Trees:
+        """One tree for each row of (trees, rows) weights, whose random draws follow its key.
+
+        Bootstrap samples, folds and boosting weights are all such rows.
+        """
+
+    def training_labels(self, tree: Trees) -> Tensor:
+        """The class that one tree gives each training row."""
+        return top_class(sum_trees(tree, self.table, tree.values.new_ones(1)))
+
+    def pack(self, parts: list[Trees], earlier: PackedTrees | None = None) -> PackedTrees:
+        if earlier is None:
+            return PackedTrees.of(join(parts), self.maps, self.data.table.n_columns)
+        return earlier.extended(join(parts), self.maps) if parts else earlier
