@@ -91,6 +91,7 @@ def test_a_column_gets_the_type_of_its_values(read, cells, values):
         ("y\n1\n", "no columns to learn from"),
         ("x,y\n1,\n", "No row has a value"),
         ("x,x,y\n1,2,3\n", "line 1 names the column 'x' twice"),
+        ("^x$,y\n1,2\n", "line 1: rename the column"),
         ('x,y\n"two\nlines",a\n\n3\n', "line 5 has 1 cell"),
         ("x,y\n1,a\n1,5,b\n", "line 3 has 3 cell"),
         ('x,y\n1,"a\n2,b\n', "line 2 has a misplaced or unclosed quote"),

@@ -63,6 +63,8 @@ class ColumnReader:
 
     def categories(self, name: str, known: Sequence[object]) -> pl.Series:
         """The column in the very values of `known`, with gaps for any others."""
+        if (cells := self.sheet.column(name)).dtype in (pl.Binary, pl.Duration):
+            return cells  # These have no spelling to match.
         return pl.Series(known, strict=False).gather(self.positions(name, known).replace(-1, None))
 
     def booleans(self, name: str) -> pl.Series:
@@ -94,13 +96,15 @@ class ColumnReader:
 
     def _spelled(self, name: str) -> pl.Series:
         cells = self.sheet.column(name)
-        if cells.dtype.is_nested():
-            raise ValueError(f"Column {name!r} holds {cells.dtype}, not single values.")
+        if cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Duration):
+            raise ValueError(f"Column {name!r} holds {cells.dtype}, which cannot be read as text.")
         return (cells.fill_nan(None) if cells.dtype.is_float() else cells).cast(pl.String)
 
     def _values(self, name: str) -> pl.Series:
         cells = self.sheet.column(name)
-        return spellings.without_gaps(cells, words=True) if cells.dtype == pl.String else cells
+        if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
+            return cells
+        return spellings.without_gaps(cells.cast(pl.String), words=True)
 
     def _date_readings(self, cells: pl.Series) -> list[pl.Series]:
         if layout := self.sheet.dialect.date_format:

@@ -6,6 +6,7 @@ cannot say on which line a fault lies.
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterator
 from itertools import batched, islice
 from typing import NamedTuple
@@ -59,6 +60,9 @@ def read_rows(text: str, header: Header) -> tuple[pl.DataFrame, list[int]]:
     named = [name for name in header.names if name]
     if repeated := pl.Series(named).filter(pl.Series(named).is_duplicated()).first():
         raise ValueError(f"line {header.last_line} names the column {repeated!r} twice.")
+    if pattern := next((name for name in named if re.fullmatch(r"\^.*\$", name)), None):
+        # polars would take the name for a regular expression.
+        raise ValueError(f"line {header.last_line}: rename the column {pattern!r} without ^ or $.")
     parts = [pl.DataFrame(schema=dict.fromkeys(named, pl.String))]
     all_lines: list[int] = []
     for batch in batched(_numbered_rows(text, header), _BATCH_ROWS):

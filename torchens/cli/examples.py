@@ -109,8 +109,10 @@ def _target(reader: ColumnReader, name: str, task: Task | None) -> tuple[pl.Seri
         if task != "classification":
             raise
         values = reader.texts(name)  # Labels such as 1, 2 and 3+.
-    if task is None and values.dtype.is_temporal():
-        raise ValueError(f"The target {name!r} holds dates or times, not numbers or labels.")
+    if task != "classification" and (values.dtype.is_temporal() or values.dtype.is_nested()):
+        raise ValueError(
+            f"The target {name!r} holds {values.dtype.base_type()} values, not numbers or labels."
+        )
     task = task or infer_task(values)
     if task == "regression":
         return values.cast(pl.Float64), task

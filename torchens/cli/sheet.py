@@ -21,7 +21,8 @@ class Sheet:
 
     def column(self, name: str) -> pl.Series:
         """The column of this name, or else the only one that differs just in case or spaces."""
-        if (exact := self.cells.get_column(name, default=None)) is not None:
+        exact: pl.Series | None = self.cells.get_column(name, default=None)
+        if exact is not None:
             return exact
         key = name.strip().casefold()
         match [other for other in self.cells.columns if other.strip().casefold() == key]:

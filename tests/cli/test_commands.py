@@ -1,0 +1,268 @@
+"""The commands, run as a user would, against the same models fitted in Python."""
+
+import csv
+import io
+import json
+import os
+import shlex
+import subprocess
+import sys
+from datetime import date, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pytest
+from sklearn import metrics
+
+import torchens
+from torchens.cli import main
+
+FIT = "fit table.csv --target label --set n_estimators=15 --out model"
+ROOT = Path(torchens.__file__).parents[1]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return list(csv.reader(io.StringIO(self.out)))
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(command))
+        result = Result(stop.value.code, *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def frame(tmp_path):
+    rng = np.random.default_rng(0)
+    size, code = rng.normal(size=120).round(3), rng.choice(["007", "012", "100"], size=120)
+    frame = pl.DataFrame(
+        {
+            "size": size,
+            "code": code,
+            "day": [date(2024, 1, 1) + timedelta(int(n)) for n in rng.integers(99, size=120)],
+            "member": rng.random(120) < 0.5,
+            "label": np.where(size + 2 * (code == "007") > rng.normal(0.7, 0.3, 120), "yes", "no"),
+        }
+    )
+    frame.write_csv(tmp_path / "table.csv")
+    frame.write_parquet(tmp_path / "table.parquet")
+    return frame
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_fit_and_predict_equal_the_python_interface(run, frame, suffix):
+    report = run(f"fit table.{suffix} --target label --set n_estimators=15 --seed 3").out
+    features = frame.drop("label")
+    forest = torchens.RandomForestClassifier(n_estimators=15, oob_score=True, random_state=3)
+    forest.fit(features, frame["label"])
+    assert f"Out-of-bag accuracy: {forest.oob_score_:.4f}" in report
+    assert "Numbers (1): size\nCategories (1): code\nDates (1): day\nBooleans (1): member" in report
+    for table in ["table.csv", "table.parquet"]:
+        header, *rows = run(f"predict table-forest.safetensors {table} --proba").rows
+        assert header == ["no", "yes"]
+        np.testing.assert_allclose(np.float64(rows), forest.predict_proba(features), atol=1e-6)
+    assert run("predict table-forest.safetensors table.csv --out labels.csv").out == ""
+    assert pl.read_csv("labels.csv")["label"].to_list() == forest.predict(features).tolist()
+
+
+@pytest.mark.parametrize("options", ["--model adaboost", "--set bootstrap=false"])
+def test_without_bags_rows_are_held_out_but_the_model_sees_all(run, frame, options):
+    assert "Held-out accuracy: " in run(f"{FIT} {options}").out
+    model, features = torchens.load("model"), frame.drop("label")
+    twin = type(model)(**model.get_params(deep=False) | {"log_dir": None})
+    twin.fit(features, frame["label"])
+    np.testing.assert_allclose(model.predict_proba(features), twin.predict_proba(features))
+    assert len(list(Path("runs").iterdir())) == 1
+
+
+def test_one_row_is_typed_by_the_model(run, frame):
+    run(FIT)
+    Path("one.csv").write_text("MEMBER;day;code;size;note\nTRUE;2024-01-05;100;0,5;hi\n")
+    row = pl.DataFrame({"size": 0.5, "code": "100", "day": date(2024, 1, 5), "member": True})
+    _, printed = run("predict model one.csv --proba").rows
+    expected = torchens.load("model").predict_proba(row)[0]
+    np.testing.assert_allclose(np.float64(printed), expected, atol=1e-6)
+
+
+def test_classification_scores_equal_scikit_learns(run, frame):
+    run(f"{FIT} --set max_depth=2")
+    model, features, truth = torchens.load("model"), frame.drop("label"), frame["label"].to_numpy()
+    labels, probabilities = model.predict(features), model.predict_proba(features)[:, 1]
+    expected = {
+        "rows": 120,
+        "accuracy": metrics.accuracy_score(truth, labels),
+        "balanced_accuracy": metrics.balanced_accuracy_score(truth, labels),
+        "log_loss": metrics.log_loss(truth, probabilities),
+        "roc_auc": metrics.roc_auc_score(truth, probabilities),
+    }
+    scores = json.loads(run("evaluate model table.csv --json").out)
+    assert scores == pytest.approx(expected, rel=1e-5)
+    frame.rename({"label": "answer"}).write_csv("renamed.csv")
+    assert f"{expected['accuracy']:.4f}" in run("evaluate model renamed.csv --target answer").out
+
+
+def test_unknown_labels_are_wrong_and_missing_ones_left_out(run):
+    Path("table.csv").write_text("x,label\n" + "0,1\n9,2\n" * 10)
+    run(FIT)
+    Path("new.csv").write_text("x,label\n0,1.0\n9,2\n9,3\n0,2\n0,NA\n")
+    scores = json.loads(run("evaluate model new.csv --json").out)
+    assert (scores["rows"], scores["accuracy"]) == (4, 0.5)
+
+
+def test_regression(run, frame):
+    assert "Task: regression" in run("fit table.csv --target size --out model").out
+    predictions = np.float64(run("predict model table.csv").rows[1:])[:, 0]
+    errors = predictions - frame["size"].to_numpy()
+    expected = {
+        "rows": 120,
+        "r2": 1 - (errors**2).mean() / frame["size"].var(ddof=0),
+        "rmse": np.sqrt((errors**2).mean()),
+        "mae": np.abs(errors).mean(),
+    }
+    scores = json.loads(run("evaluate model table.csv --json").out)
+    assert scores == pytest.approx(expected, rel=1e-5)
+    assert "needs a classifier" in run("predict model table.csv --proba", status=1).err
+
+
+@pytest.mark.parametrize("model", ["forest", "adaboost"])
+@pytest.mark.parametrize("rows", ["0,a\n", "0,a\n1,b\n", "0,a\n" * 9 + "1,b\n"])
+def test_tiny_tables(run, model, rows):
+    Path("table.csv").write_text(f"x,label\n{rows}")
+    run(f"{FIT} --model {model}")
+    assert run("predict model table.csv").rows[1] == ["a"]
+
+
+def test_users_text_stays_text(run):
+    labels = {"=1+1": "'=1+1", "-5": "-5", "-2+3": "'-2+3", "a\x1b[2Jb": r"a\x1b[2Jb", "c,d": "c,d"}
+    table = pl.DataFrame({"x\x07": [*range(5)] * 8, "@label": [*labels] * 8})
+    table.write_csv("table.csv")
+    report = run("fit table.csv --target @label --out model").out + run("inspect model").out
+    assert report.replace("\n", "").isprintable()
+    expected = [["'@label"], *([text] for text in labels.values())]
+    assert run("predict model table.csv").rows[:6] == expected
+    assert run("predict model table.csv --proba").rows[0] == [labels[k] for k in sorted(labels)]
+
+
+def test_inspect(run, frame):
+    run(FIT)
+    report, model = run("inspect model").out, torchens.load("model")
+    lines = [line.split() for line in report.splitlines()]
+    assert f"RandomForestClassifier (15 members, {Path('model').stat().st_size:,} bytes)" in report
+    assert "Target: label\nClasses (2): no, yes" in report
+    assert ["n_estimators", "15"] in lines
+    top = lines[lines.index(["Top", "importances:"]) + 1]
+    importances = model.feature_importances_
+    assert top == [frame.columns[importances.argmax()], f"{importances.max():.4f}"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit absent.csv --target label --out model", "absent.csv: No such file"),
+        (f"{FIT} --target price", "no column 'price'"),
+        (f"{FIT} --drop price", "no column 'price'"),
+        (f"{FIT} --model magic", "forest, adaboost"),
+        (f"{FIT} --model adaboost --target size", "adaboost does not do regression"),
+        (f"{FIT} --task regression", "line 2, column 'label'"),
+        (f"{FIT} --set depth", "KEY=VALUE"),
+        (f"{FIT} --set max_dept=3", "no setting 'max_dept'. Did you mean max_depth?"),
+        (f"{FIT} --set n_estimators=-1", "n_estimators"),
+        (f"{FIT} --set max_depth=deep", "max_depth"),
+        (f"{FIT} --out ./table.csv", "is an input"),
+        (f"{FIT} --out absent/model", "Cannot write"),
+        (f"{FIT} --out .", "Cannot write"),
+        ("predict model table.csv --out model", "is an input"),
+        ("predict model table.csv", "model"),
+        ("inspect absent", "absent"),
+    ],
+)
+def test_bad_input_gives_one_message_and_harms_no_file(run, frame, command, message):
+    Path("model").write_text("precious")
+    result = run(command, status=1)
+    assert result.out == ""
+    assert result.err.count("Error: ") == 1
+    assert message in result.err.splitlines()[-1]
+    assert Path("model").read_text() == "precious"
+    assert Path("table.csv").read_text() == frame.write_csv()
+
+
+def test_ctrl_c(run, frame, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torchens.RandomForestClassifier, "fit", interrupt)
+    assert run(FIT, status=130).err.endswith("Interrupted.\n")
+    assert not Path("model").exists()
+
+
+def test_demo(run):
+    lines = run("demo").out.splitlines()
+    scores = {name: float(score) for name, score in (line.rsplit(None, 1) for line in lines[3:7])}
+    assert 0.85 < scores["Decision stump"] < min(scores["AdaBoost"], scores["Random forest"])
+    assert torchens.load("demo.safetensors").classes_.tolist() == ["benign", "malignant"]
+    assert len(list(Path("runs").glob("*/events.out.tfevents.*"))) >= 2
+    assert lines[-1].endswith(" --logdir runs")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "torchens", "fit", "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "polars", "sklearn", "numpy"}
+    assert "--target" in result.stdout
+
+
+def test_a_closed_pipe_gives_one_message(run, frame, monkeypatch):
+    run(FIT)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert "output was closed" in run("predict model table.csv", status=1).err
+
+
+def test_version(run):
+    assert run("--version").out == f"torchens {torchens.__version__}\n"
+
+
+def test_a_model_fitted_on_arrays_takes_columns_in_order(run):
+    torchens.DecisionTreeClassifier().fit([[0, 5], [1, 5]], [7, 8]).save("model")
+    Path("table.csv").write_text("a,b\n1,0\n0,1\n")
+    assert run("predict model table.csv").out == "prediction\n8\n7\n"
+    assert "--target" in run("evaluate model table.csv", status=1).err
+
+
+def test_columns_without_levels_are_ignored_at_prediction(run):
+    rows = "".join(f"row{i},,{i % 2},{'ab'[i % 2]}\n" for i in range(300))
+    Path("table.csv").write_text(f"id,empty,x,label\n{rows}")
+    run(FIT)
+    Path("new.csv").write_text("id,empty,x\nrow0,word,1\n,5,0\n")
+    assert run("predict model new.csv").out == "label\nb\na\n"
+
+
+def test_unusual_parquet_types(run):
+    columns = {"raw": [b"\xff", b"x"], "wait": [timedelta(1), timedelta(2)], "label": ["u", "v"]}
+    table = pl.concat([pl.DataFrame(columns, schema_overrides={"label": pl.Categorical})] * 6)
+    table.write_parquet("table.parquet")
+    fit = "fit table.parquet --target label --out model"
+    run(fit)
+    assert run("predict model table.parquet").out == "label\n" + "u\nv\n" * 6
+    assert "row 1, column 'label': 'u'" in run(f"{fit} --task regression", status=1).err
+    assert "'wait' holds Duration" in run(f"{fit} --category wait", status=1).err
