@@ -92,7 +92,7 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
             return self._squeeze(self._outputs(table))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file for `torchens.load`. A failure leaves an old file as it was."""
+        """Write one safetensors file for `torchens.load`. A failure leaves an old one intact."""
         self._schema()
         saving.save(self, path)
 
@@ -216,7 +216,7 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
             raise ValueError("eval_set must be one pair, (X, y).")
         like = data.schema, data.classes, None if data.n_classes else data.target.shape[1]
         try:
-            return self._read(*eval_set, None, like, unseen_ok=True)
+            return self._read(eval_set[0], eval_set[1], None, like, unseen_ok=True)
         except (TypeError, ValueError) as error:
             raise ValueError(f"In eval_set: {error}") from error
 

@@ -12,7 +12,7 @@ from torchens.data.inference import infer_schema
 from torchens.data.schema import Schema
 from torchens.data.table import Table
 from torchens.data.targets import open_target, read_labels, read_values
-from torchens.data.weights import read_weights
+from torchens.data.weights import moderated, read_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,9 @@ def read_dataset(
         kept = weights.nonzero()[:, 0]
         X, y, weights = take_rows(X, kept.numpy()), take_rows(y, kept.numpy()), weights[kept]
         source = open_source(X)
+
+    if weights is not None:
+        weights = moderated(weights)
 
     if classification:
         target, classes = read_labels(y, classes, unseen_ok=unseen_labels_ok)

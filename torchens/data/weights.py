@@ -1,5 +1,6 @@
 """Row weights, checked once."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -31,3 +32,11 @@ def read_weights(sample_weight: Any, n_rows: int) -> Tensor | None:
     if not weights.any():
         raise ValueError("sample_weight is zero for every row. Give some row a positive weight.")
     return torch.from_numpy(weights)
+
+
+def moderated(weights: Tensor) -> Tensor:
+    """Positive weights in the same ratios, at a scale where no sum or product of them overflows."""
+    heaviest = float(weights.max())
+    if 1e-30 < heaviest < 1e30:
+        return weights
+    return (weights / heaviest).clamp_(min=math.ulp(0.0))

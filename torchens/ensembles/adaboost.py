@@ -15,6 +15,7 @@ from torchens.core.estimator import Array, like_input
 from torchens.core.metrics import curve_point, top_class
 from torchens.data.dataset import Dataset
 from torchens.ensembles.base import EnsembleClassifier
+from torchens.ensembles.reweighting import Reweighting, add_votes, no_votes
 from torchens.ensembles.sampling import Bootstrap
 from torchens.learners.stump import DecisionStumpClassifier
 from torchens.members.training import MemberTrainer, member_trainer
@@ -68,7 +69,7 @@ class AdaBoostClassifier(EnsembleClassifier):
     _cuda_cells = DecisionStumpClassifier._cuda_cells
 
     def decision_function(self, X: Any) -> Any:
-        """The weighted vote: for two classes Σ α h(x) with h = ±1, and else one sum per class."""
+        """The weighted vote: Σ alpha h(x) with h = ±1, or for more classes one sum for each."""
         return like_input(_decision(self._call(X, self._sum)), X)
 
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
@@ -77,7 +78,7 @@ class AdaBoostClassifier(EnsembleClassifier):
     def staged_sample_weights(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[Any]:
         """Yield the weights of these rows after each round. Each vector sums to 1."""
         data = self._read(X, y, sample_weight, self._fitted_like()).to(self._device())
-        rows = _Reweighting(data)
+        rows = Reweighting(data)
         for index, alpha in enumerate(self.alphas_.tolist()):
             with self._threads():
                 labels = top_class(self._sum(data.table, slice(index, index + 1)))
@@ -100,22 +101,22 @@ class AdaBoostClassifier(EnsembleClassifier):
         self._check_settings()
         rounds, earlier = self._new_members(), getattr(self, "members_", None)
         template = DecisionStumpClassifier() if self.estimator is None else self.estimator
-        trainer, rows = member_trainer(template, data, self.seed_, earlier), _Reweighting(data)
-        members, alphas, errors, normalizers = [], [], [], []
+        trainer, rows = member_trainer(template, data, self.seed_, earlier), Reweighting(data)
+        members, alphas, errors, normalizers = [], list[float](), list[float](), list[float]()
         if earlier is not None:
             alphas = self.alphas_.tolist()
             errors, normalizers = list(self.estimator_errors_), list(self.normalizers_)
             for index, alpha in enumerate(alphas):
                 rows.update(trainer.earlier_labels(earlier, index), alpha)
         if validation is not None:
-            held_out = _no_votes(validation) if earlier is None else self._sum(validation.table)
+            held_out = no_votes(validation) if earlier is None else self._sum(validation.table)
 
         run.expect(rounds.stop)
         for index in rounds:
             if not (learned := self._beat_chance(trainer, rows, draw(self.seed_, index))):
                 break
             member, labels, error = learned
-            is_perfect = error == 0 and torch.equal(labels, data.target)
+            is_perfect = error == 0 and not rows.mistakes(labels).any()
             alpha = self._alpha(error, data.n_classes)
             if is_perfect:  # Its true weight is infinite, so it must outvote all the others.
                 alpha = max(alpha, 2 * sum(alphas))
@@ -126,7 +127,7 @@ class AdaBoostClassifier(EnsembleClassifier):
 
             metrics = {"member/error": error, "member/alpha": alpha, **rows.progress()}
             if validation is not None:
-                _add_votes(held_out, trainer.labels(member, validation.table), alpha)
+                add_votes(held_out, trainer.labels(member, validation.table), alpha)
                 point = curve_point(self._finish(held_out, len(alphas)), validation.target)
                 metrics |= {f"eval/{name}": value for name, value in point.items()}
             is_stopped = run.log(metrics)
@@ -144,18 +145,21 @@ class AdaBoostClassifier(EnsembleClassifier):
                 "boost. Use a stronger estimator, such as DecisionTreeClassifier(max_depth=3)."
             )
         self.members_ = trainer.pack(members, earlier)
-        self.alphas_ = torch.tensor(alphas, dtype=torch.float64, device=data.table.device)
-        self.estimator_errors_, self.normalizers_ = np.array(errors), np.array(normalizers)
+        self.alphas_: Tensor = torch.tensor(alphas, dtype=torch.float64, device=data.table.device)
+        self.estimator_errors_: Array = np.array(errors)
+        self.normalizers_: Array = np.array(normalizers)
 
     def _beat_chance(
-        self, trainer: MemberTrainer[Any], rows: "_Reweighting", key: int
+        self, trainer: MemberTrainer[Any], rows: Reweighting, key: int
     ) -> tuple[Any, Tensor, float] | None:
         """A member that is better than chance, with its labels for the rows and its error."""
-        n_rows, resamples = len(rows.target), self.resample or not trainer.takes_weights
+        n_rows, resamples = len(rows.relative), self.resample or not trainer.takes_weights
         for attempt in range(_DRAWS if resamples else 1):
             weights, own_key = rows.relative, draw(key, attempt)
             if resamples:
-                weights = Bootstrap(n_rows, n_rows, weights)(rows.target.new_full((1,), own_key))[0]
+                weights = Bootstrap(n_rows, n_rows, weights)(
+                    weights.new_full((1,), own_key, dtype=torch.int64)
+                )[0]
             member = trainer.fit(weights, own_key)
             labels = trainer.labels(member)
             error = rows.error(labels)
@@ -189,62 +193,6 @@ class AdaBoostClassifier(EnsembleClassifier):
 
     def suits(self, n_columns: int, n_outputs: int) -> bool:
         return self.alphas_.shape == (self.members_.size,) and self.alphas_.dtype == torch.float64
-
-
-class _Reweighting:
-    """The rows' weights as boosting goes on. They are kept as logarithms, so none is ever lost."""
-
-    def __init__(self, data: Dataset) -> None:
-        self.target, self.n_classes = data.target, data.n_classes
-        given = data.row_weights()
-        self.log_given = given.log() - given.max().log()
-        self.given = self.log_given.exp()
-        self.given_total = float(self.given.sum())
-        self.margins = torch.zeros_like(given)  # The vote of those right less that of those wrong.
-        self.votes = _no_votes(data) if self.n_classes > 2 else None
-        self.relative, self.total = self.given, self.given_total  # The heaviest row weighs 1.
-        self.log_bound = 0.0
-
-    def weights(self) -> Tensor:
-        return self.relative / self.total
-
-    def error(self, labels: Tensor) -> float:
-        return _weight_of(labels != self.target, self.relative) / self.total
-
-    def update(self, labels: Tensor, alpha: float) -> float:
-        """Take in a member's labels, and return the normalizer Z."""
-        step = alpha if self.votes is None else alpha / 2
-        self.margins += (labels == self.target).double().mul_(2 * step).sub_(step)
-        if self.votes is not None:
-            _add_votes(self.votes, labels, alpha)
-        log_weights = self.log_given - self.margins
-        heaviest = float(log_weights.max())
-        self.relative = log_weights.sub_(heaviest).exp_()
-        self.total, before = float(self.relative.sum()), self.log_bound
-        self.log_bound = heaviest + math.log(self.total / self.given_total)
-        return math.exp(min(self.log_bound - before, 700.0))
-
-    def progress(self) -> dict[str, float]:
-        if self.votes is None:  # A tied vote goes to class 0.
-            is_wrong = (self.margins < 0) | ((self.margins == 0) & self.target.bool())
-        else:
-            is_wrong = top_class(self.votes) != self.target
-        return {
-            "train/error": _weight_of(is_wrong, self.given) / self.given_total,
-            "train/error_bound": math.exp(min(self.log_bound, 0.0)),
-        }
-
-
-def _weight_of(mask: Tensor, weights: Tensor) -> float:
-    return float(mask.double().mul_(weights).sum())
-
-
-def _no_votes(data: Dataset) -> Tensor:
-    return data.target.new_zeros(len(data.target), data.n_classes, dtype=torch.float64)
-
-
-def _add_votes(votes: Tensor, labels: Tensor, alpha: float) -> None:
-    votes.scatter_add_(1, labels[:, None], votes.new_full((1, 1), alpha).expand(len(votes), 1))
 
 
 def _decision(votes: Tensor) -> Tensor:

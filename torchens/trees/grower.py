@@ -110,6 +110,7 @@ class Grower(TreeTrainer):
             gain=(gains / tree_gains[tree]).nan_to_num_(0.0).float(),
             values=values,
             n_classes=n_classes,
+            has_subsets=self.has_subsets,
             depth=max(depth, 1),
         )
 

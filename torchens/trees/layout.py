@@ -30,6 +30,7 @@ class Trees(NamedTuple):
     gain: Tensor  # (nodes,) float32: its share of the fall in impurity over its tree
     values: Tensor  # (values, outputs) float64
     n_classes: int  # 0 for regression
+    has_subsets: bool  # Whether any node may be a SUBSET; walks are quicker if none is.
     depth: int  # No path has more splits than this.
 
     @property
@@ -93,7 +94,7 @@ class SortedRows(NamedTuple):
     """For some ordered columns, the rows in order of value, for exact stumps.
 
     An entry is twice a row, plus 1 if it is the last with its value. Row `n_rows` stands for all
-    the rows that a column does not list, which share one value: a sparse column's zeros.
+    the rows that a column does not list, which share its most common value.
     """
 
     entries: Tensor  # (entries,) int32

@@ -48,6 +48,7 @@ def join(parts: list[Trees]) -> Trees:
         node_starts=starts("node_starts"),
         value_starts=starts("value_starts"),
         n_classes=fields["n_classes"][0],
+        has_subsets=any(fields["has_subsets"]),
         depth=max(fields["depth"]),
         **{name: torch.cat(fields.pop(name)) for name in (*_NODE_FIELDS, "values")},
     )
@@ -95,7 +96,7 @@ class PackedTrees(Component):
         return PackedTrees.of(select(self.trees, span), self.maps, self.n_columns)
 
     def extended(self, trees: Trees, maps: LevelMaps) -> "PackedTrees":
-        """These trees and then those. Trees fitted to other rows bring their own derived columns."""
+        """These trees, then those. Trees fitted to other rows bring their own derived columns."""
         mine = self.maps
         if not mine.equals(maps):
             is_derived = trees.feature >= self.n_columns
@@ -156,8 +157,9 @@ def _is_well_formed(trees: Trees, maps: LevelMaps) -> bool:
     ]
     return (
         type(trees.n_classes) is type(trees.depth) is int
+        and type(trees.has_subsets) is bool
         and n_trees > 0
-        and 0 < trees.depth
+        and trees.depth > 0
         and all(
             tensor.dtype == dtype and tensor.shape == shape for tensor, dtype, shape in expected
         )

@@ -8,8 +8,7 @@ from torchens.trees.rules import exponent, power_of_two
 
 def scaled_weights(weights: Tensor, bits: int) -> Tensor:
     """Scale each vector in (..., rows) by a power of two, to a sum just below 2**bits."""
-    weights = weights * power_of_two(-exponent(weights.amax(-1, keepdim=True)).clamp(max=1022))
-    return weights.mul_(power_of_two(bits - exponent(weights.sum(-1, keepdim=True))))
+    return weights * power_of_two(bits - exponent(weights.sum(-1, keepdim=True)))
 
 
 def whole_weights(weights: Tensor, bits: int) -> Tensor:

@@ -1,6 +1,8 @@
 """Exact stumps: columns are sorted once, then each weight vector costs one pass along them."""
 
+import math
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -17,132 +19,193 @@ from torchens.trees.layout import GAPS_RIGHT, MAX_SUBSET_LEVELS, SUBSET, SortedR
 from torchens.trees.quantise import scaled_weights
 from torchens.trees.trainer import TreeTrainer
 
+_CACHED_CELLS = 1 << 22
 _BITS = 60
 _SLACK = 1 << (_BITS - 42)  # Errors this close differ only by rounding, so they count as a tie.
 
 
-class _Stumps(NamedTuple):
-    """A candidate for each weight vector."""
+class _Stump(NamedTuple):
+    feature: int
+    threshold: float
+    flags: int
+    left: list[int]  # The weight of each class.
+    right: list[int]
 
-    feature: Tensor  # (batch,)
-    threshold: Tensor  # (batch,)
-    flags: Tensor  # (batch,)
-    sides: Tensor  # (batch, 2, classes): class weights on the left and the right
+    @property
+    def correct(self) -> int:
+        return max(self.left) + max(self.right)
 
 
 class StumpSearch(TreeTrainer):
     def __init__(self, data: Dataset, seed: int) -> None:
         super().__init__(data, seed)
-        table, device = self.table, self.table.device
+        table = self.table
         has_levels = torch.tensor(table.levels, device=CPU) > 0
-        self.column = lru_cache(1)(table.column)  # The winner is read again for its predictions.
-        self.labels = data.target
+        # The same few columns win again and again, and one of a row-major table is slow to read.
+        self.column = lru_cache(max(1, _CACHED_CELLS // table.n_rows))(table.column)
 
-        self.ordered = (self.used & ~has_levels).nonzero()[:, 0].to(device)
-        if len(self.ordered):
-            chunks = read_columns(table, self.used & ~has_levels, self.engine.chunk_cells)
-            entries, spans = zip(*threads.stream(self._sort, chunks), strict=True)
-            offsets = torch.tensor([0, *map(len, entries)], device=CPU).cumsum(0).tolist()
-            shifted = [torch.where(s < 0, s, s + at) for s, at in zip(spans, offsets, strict=False)]
-            joined = torch.cat(shifted)
+        is_ordered = self.used & ~has_levels
+        self.ordered = is_ordered.nonzero()[:, 0].tolist()
+        if self.ordered:
+            chunks = read_columns(table, is_ordered, self.engine.chunk_cells)
+            entries, spans, common = zip(*threads.stream(self._sort, chunks), strict=True)
+            self.common = torch.cat(common).double()
+            offsets = accumulate(map(len, entries), initial=0)
+            joined = torch.cat([s + at * (s >= 0) for s, at in zip(spans, offsets, strict=False)])
             longest = int((joined[:, 3] - joined[:, 0]).max())
             self.sorted = SortedRows(torch.cat(entries), joined, longest)
 
-        subsets = (self.used & has_levels).nonzero()[:, 0]
-        self.subsets = subsets.to(device)
-        if len(subsets):
-            codes = (table.column(j).nan_to_num(MAX_SUBSET_LEVELS) for j in subsets.tolist())
-            self.codes = torch.stack([column.byte() for column in codes])
+        self.subsets = (self.used & has_levels).nonzero()[:, 0].tolist()
+        if self.subsets:
+            codes = (table.column(j).nan_to_num(MAX_SUBSET_LEVELS).byte() for j in self.subsets)
+            self.codes = torch.stack(list(codes), dim=1)
 
     def grow(self, weights: Tensor, keys: Tensor) -> Trees:
         whole = scaled_weights(weights.double(), _BITS).long()
-        searches = [(self.ordered, self._best_thresholds), (self.subsets, self._best_subsets)]
-        best, *others = [search(whole) for columns, search in searches if len(columns)]
-        for other in others:
-            wins = other.sides.amax(2).sum(1) > best.sides.amax(2).sum(1) + _SLACK
-            best = _Stumps(
-                *(torch.where(wins, a, b) for a, b in zip(other[:3], best[:3], strict=True)),
-                torch.where(wins[:, None, None], other.sides, best.sides),
-            )
-        return self._as_trees(best)
+        best = self._best_thresholds(whole) if self.ordered else self._best_subsets(whole)
+        if self.ordered and self.subsets:
+            pairs = zip(best, self._best_subsets(whole), strict=True)
+            best = [b if b.correct > a.correct + _SLACK else a for a, b in pairs]
+        return self._as_trees(list(map(_constant_if_alike, best)))
 
     def training_labels(self, tree: Trees) -> Tensor:
-        right = goes_right(self.column(int(tree.feature)), tree.threshold, tree.flags)
-        return torch.where(right, *tree.values.argmax(1).flip(0))
+        left, right = tree.values.argmax(1).tolist()
+        column, threshold, flags = self.column(int(tree.feature)), tree.threshold, int(tree.flags)
+        if flags & SUBSET:  # Code MAX_SUBSET_LEVELS is no category, so it goes as a gap.
+            codes = torch.arange(MAX_SUBSET_LEVELS + 1, dtype=column.dtype, device=column.device)
+            labels = left + (right - left) * goes_right(codes, threshold, tree.flags).double()
+            return labels.index_select(0, column.nan_to_num(MAX_SUBSET_LEVELS).int())
+        # A gap fails either comparison.
+        test, fails, passes = (
+            (torch.le, right, left) if flags & GAPS_RIGHT else (torch.gt, left, right)
+        )
+        return (
+            test(column, threshold, out=torch.empty_like(column)).mul_(passes - fails).add_(fails)
+        )
 
-    def _sort(self, chunk: tuple[Tensor, Columns]) -> tuple[Tensor, Tensor]:
-        """The entries and spans of SortedRows for some columns."""
-        ordered = sort_columns(chunk[1], self.engine, with_rows=True)
-        rows, starts, stops = ordered.rows, ordered.starts[:-1], ordered.starts[1:]
+    def _sort(self, chunk: tuple[Tensor, Columns]) -> tuple[Tensor, Tensor, Tensor]:
+        """The entries and spans of SortedRows for some columns, and their stand-ins' values."""
+        n_rows, ordered = self.table.n_rows, sort_columns(chunk[1], self.engine, with_rows=True)
+        if not ordered.is_sparse:
+            ordered = _without_common_value(ordered, n_rows)
+        values, starts, rows, _ = ordered
         assert rows is not None
-        n_gaps = torch.searchsorted(ordered.values.isnan().nonzero()[:, 0], ordered.starts).diff()
-        stand_ins = torch.full_like(starts, -1)
-        if ordered.is_sparse:
-            stand_ins = (rows == self.table.n_rows).nonzero()[:, 0]
-        entries = 2 * rows.int() + ends_of_runs(ordered)
-        return entries, torch.stack([starts, stand_ins, stops - n_gaps, stops], dim=1)
+        n_gaps = torch.searchsorted(values.isnan().nonzero()[:, 0], starts).diff()
+        found = (rows == n_rows).nonzero()[:, 0]
+        stand_ins = torch.full_like(n_gaps, -1)
+        stand_ins[torch.searchsorted(starts, found, right=True) - 1] = found
+        spans = torch.stack([starts[:-1], stand_ins, starts[1:] - n_gaps, starts[1:]], dim=1)
+        return 2 * rows.int() + ends_of_runs(ordered), spans, values[stand_ins]
 
-    def _best_thresholds(self, weights: Tensor) -> _Stumps:
-        cuts = self.engine.best_cuts(self.sorted, self.labels, weights, self.data.n_classes, _SLACK)
-        feature, rows = self.ordered[cuts.column], self.sorted.entries[cuts.neighbours] >> 1
-        is_stored = rows < self.table.n_rows
-        beside = [
-            self.column(j)[r] for j, r in zip(feature.tolist(), rows * is_stored, strict=True)
-        ]
-        low, high = torch.where(is_stored, torch.stack(beside), 0.0).unbind(1)
-        threshold = torch.where(cuts.neighbours[:, 1] < 0, torch.inf, midpoint(low, high))
-        gaps_right, sides = _place_gaps(cuts.sides, cuts.gaps_right)
-        return _Stumps(feature, threshold, gaps_right * GAPS_RIGHT, sides)
+    def _best_thresholds(self, weights: Tensor) -> list[_Stump]:
+        data, n_rows = self.data, self.table.n_rows
+        cuts = self.engine.best_cuts(self.sorted, data.target, weights, data.n_classes, _SLACK)
+        entries, stumps = self.sorted.entries[cuts.neighbours].tolist(), []
+        for beside, column, (_, next_entry), gaps_right, sides in zip(
+            entries, *(part.tolist() for part in cuts), strict=True
+        ):
+            feature, threshold = self.ordered[column], math.inf
+            if next_entry >= 0:
+                values = self.column(feature)
+                low, high = (
+                    values[e >> 1] if e >> 1 < n_rows else self.common[column] for e in beside
+                )
+                threshold = float(midpoint(low, high))
+            stumps.append(_with_gaps(feature, threshold, gaps_right, *sides))
+        return stumps
 
-    def _best_subsets(self, weights: Tensor) -> _Stumps:
-        """For each pair of classes, every category goes to the side whose class weighs more in it."""
+    def _best_subsets(self, weights: Tensor) -> list[_Stump]:
+        """For each pair of classes, a category goes to the side whose class weighs more in it."""
         n_classes = self.data.n_classes
-        sums = self.engine.sum_levels(self.codes, self.labels, weights, n_classes)
+        sums = self.engine.sum_levels(self.codes, self.data.target, weights, n_classes)
         lefts = sums.split(1, dim=3)[: max(1, n_classes - 1)]
         scores = torch.stack([sums.maximum(left).sum(2) for left in lefts], dim=2).flatten(1)
-        choice = (scores >= scores.amax(1, keepdim=True) - _SLACK).byte().argmax(1)
-        members, pair = torch.arange(len(sums), device=sums.device), choice // n_classes
-        column = pair // len(lefts)
-        sums = sums[members, column]
-        right = sums[members, :, choice % n_classes] > sums[members, :, pair % len(lefts)] + _SLACK
+        choices = (scores >= scores.amax(1, keepdim=True) - _SLACK).byte().argmax(1)
+        stumps = []
+        for by_column, choice in zip(sums, choices.tolist(), strict=True):
+            pair, right_class = divmod(choice, n_classes)
+            column, left_class = divmod(pair, len(lefts))
+            *levels, gaps = by_column[column].tolist()
+            *sides, gaps_right = (w[right_class] > w[left_class] + _SLACK for w in (*levels, gaps))
+            left, right = _sum_where(levels, sides, False), _sum_where(levels, sides, True)
+            stump = _with_gaps(self.subsets[column], 0.0, gaps_right, left, right, gaps)
+            absent = stump.flags & GAPS_RIGHT  # A category without weight goes the way of the gaps.
+            mask = sum((sides[code] if any(w) else absent) << code for code, w in enumerate(levels))
+            stumps.append(stump._replace(threshold=float(mask), flags=stump.flags | SUBSET))
+        return stumps
 
-        levels, is_right = sums[:, :-1], right[:, :-1]
-        on_right = (levels * is_right[..., None]).sum(1)
-        sides = torch.stack([levels.sum(1) - on_right, on_right, sums[:, -1]], dim=1)
-        gaps_right, sides = _place_gaps(sides, right[:, -1])
-        is_right = torch.where(levels.any(2), is_right, gaps_right[:, None])
-        mask = (is_right.long() << torch.arange(MAX_SUBSET_LEVELS, device=sums.device)).sum(1)
-        return _Stumps(self.subsets[column], mask.double(), SUBSET + gaps_right * GAPS_RIGHT, sides)
-
-    def _as_trees(self, stumps: _Stumps) -> Trees:
-        """A stump whose sides would predict the same class becomes one that sends all rows left."""
-        n_classes, sides = self.data.n_classes, stumps.sides
-        left, right = _level_ties(sides).argmax(2).unbind(1)
-        splits = (left != right) & sides.any(2).all(1)
-        sides = _level_ties(torch.where(splits[:, None, None], sides, sides.sum(1, keepdim=True)))
-        starts = torch.arange(len(sides) + 1, device=sides.device)
+    def _as_trees(self, stumps: list[_Stump]) -> Trees:
+        n_classes, device = self.data.n_classes, self.table.device
+        features, thresholds, flags, _, _ = zip(*stumps, strict=True)
+        sides = [_level_ties(side) for stump in stumps for side in (stump.left, stump.right)]
+        values = torch.tensor(sides, dtype=torch.float64, device=device)
+        starts = torch.arange(len(stumps) + 1, device=device)
+        links = [[~n_classes, ~(n_classes + 1)]] * len(stumps)
+        gains = [float(stump.left is not stump.right) for stump in stumps]
         return Trees(
             node_starts=starts,
-            value_starts=2 * starts,
-            feature=(stumps.feature * splits).int(),
-            threshold=torch.where(splits, stumps.threshold, torch.inf),
-            flags=(stumps.flags * splits).byte(),
-            links=(~(n_classes + starts[:2])).int().repeat(len(sides), 1),
-            gain=splits.float(),
-            values=(sides.double() / sides.sum(2, keepdim=True)).flatten(0, 1),
+            value_starts=starts + starts,
+            feature=torch.tensor(features, dtype=torch.int32, device=device),
+            threshold=torch.tensor(thresholds, dtype=torch.float64, device=device),
+            flags=torch.tensor(flags, dtype=torch.uint8, device=device),
+            links=torch.tensor(links, dtype=torch.int32, device=device),
+            gain=torch.tensor(gains, dtype=torch.float32, device=device),
+            values=values / values.sum(1, keepdim=True),
             n_classes=n_classes,
+            has_subsets=self.has_subsets,
             depth=1,
         )
 
 
-def _place_gaps(sides: Tensor, gaps_right: Tensor) -> tuple[Tensor, Tensor]:
-    """Add the gaps of (batch, 3, classes) weights to their side. Without any, pick the heavier."""
-    left, right, gaps = sides.sum(2).unbind(1)
-    gaps_right = torch.where(gaps > 0, gaps_right, rules.gap_side(right - _SLACK, left + right))
-    is_theirs = torch.stack([~gaps_right, gaps_right], dim=1)
-    return gaps_right, sides[:, :2] + sides[:, 2:] * is_theirs[..., None]
+def _without_common_value(ordered: Columns, n_rows: int) -> Columns:
+    """Let the stand-in take the place of each dense column's most common value, if it has one."""
+    assert ordered.rows is not None
+    values, rows = ordered.values.view(-1, n_rows), ordered.rows.view(-1, n_rows)
+    probes = values[:, :: max(1, n_rows // 32)]
+    votes, probe = (probes[:, :, None] == probes[:, None]).sum(2).max(1, keepdim=True)
+    if not (votes > 2).any():
+        return ordered
+    is_common = values == torch.where(votes > 2, probes.gather(1, probe), torch.nan)
+    is_kept = ~is_common | ends_of_runs(ordered).view(-1, n_rows)
+    kept = is_kept.view(-1).nonzero()[:, 0]
+    rows = rows.masked_fill(is_common, n_rows).view(-1)
+    return Columns(ordered.values[kept], torch.searchsorted(kept, ordered.starts), rows[kept])
 
 
-def _level_ties(sides: Tensor) -> Tensor:
-    most = sides.amax(2, keepdim=True)
-    return torch.where((sides >= most - _SLACK) & (sides > 0), most, sides)
+def _with_gaps(
+    feature: int,
+    threshold: float,
+    gaps_right: bool,
+    left: list[int],
+    right: list[int],
+    gaps: list[int],
+) -> _Stump:
+    """Add the gaps' class weights to their side. If there are none, pick the heavier side."""
+    if not any(gaps):
+        gaps_right = rules.gap_side(sum(right) - _SLACK, sum(left) + sum(right))
+    if gaps_right:
+        return _Stump(feature, threshold, GAPS_RIGHT, left, _added(right, gaps))
+    return _Stump(feature, threshold, 0, _added(left, gaps), right)
+
+
+def _constant_if_alike(stump: _Stump) -> _Stump:
+    """A stump whose sides would predict the same class becomes one that sends every row left."""
+    left, right = _level_ties(stump.left), _level_ties(stump.right)
+    if any(left) and any(right) and left.index(max(left)) != right.index(max(right)):
+        return stump
+    both = _added(stump.left, stump.right)
+    return _Stump(0, math.inf, 0, both, both)
+
+
+def _level_ties(weights: list[int]) -> list[int]:
+    most = max(weights)
+    return [most if weight > 0 and weight >= most - _SLACK else weight for weight in weights]
+
+
+def _added(*vectors: list[int]) -> list[int]:
+    return list(map(sum, zip(*vectors, strict=True)))
+
+
+def _sum_where(levels: list[list[int]], sides: list[bool], side: bool) -> list[int]:
+    chosen = (weights for weights, own in zip(levels, sides, strict=True) if own == side)
+    return _added([0] * len(levels[0]), *chosen)

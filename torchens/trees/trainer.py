@@ -1,6 +1,7 @@
 """What the grower and the stump search share: rows prepared once, for any number of trees."""
 
 from abc import ABC, abstractmethod
+from itertools import compress
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ class TreeTrainer(ABC):
     def __init__(self, data: Dataset, seed: int) -> None:
         self.data, self.engine = data, engine_for(data.table.device)
         self.table, self.used, self.maps = prepare_input(data, seed)
+        self.has_subsets = any(compress(self.table.levels, self.used.tolist()))
 
     @abstractmethod
     def grow(self, weights: Tensor, keys: Tensor) -> Trees:
@@ -25,7 +27,7 @@ class TreeTrainer(ABC):
         """
 
     def training_labels(self, tree: Trees) -> Tensor:
-        """The class that one tree gives each training row."""
+        """The class that one tree gives each training row, as integers or floats."""
         return top_class(sum_trees(tree, self.table, tree.values.new_ones(1)))
 
     def pack(self, parts: list[Trees], earlier: PackedTrees | None = None) -> PackedTrees:

@@ -71,23 +71,22 @@ class NumbaEngine(TensorEngine):
         entries, spans, longest = _views(columns)
         found = np.empty((len(weights), 4), np.int64)
         sides = np.empty((len(weights), 3, n_classes), np.int64)
-        amounts, scores = np.zeros(len(labels) + 1, np.int64), np.empty(len(spans), np.int64)
-        total, classes = np.empty(n_classes, np.int64), labels.numpy()
+        amounts, scores = np.zeros(labels.numel() + 1, np.int64), np.empty(len(spans), np.int64)
+        by_row = labels.numpy(), amounts, np.empty(n_classes, np.int64)
 
         def score(part: slice) -> None:
-            sums = np.empty((3, n_classes), np.int64)
-            stumps.score_columns(entries, spans[part], classes, amounts, total, sums, scores[part])
+            scratch = stumps.new_blocks(longest), np.empty((3, n_classes), np.int64)
+            stumps.score_columns(entries, spans[part], by_row, slack, *scratch, scores[part])
 
         for member, vector in enumerate(weights.numpy()):
-            stumps.prepare(classes, vector, amounts, total)
-            threads.run(score, threads.shares(len(spans), len(entries), _LEAST_WORK))
-            choice = found[member], sides[member]
-            stumps.locate(entries, spans, classes, amounts, total, scores, slack, *choice)
-        cut = torch.from_numpy(found)
-        return Cuts(cut[:, 0], cut[:, 1:3], cut[:, 3] > 0, torch.from_numpy(sides))
+            stumps.prepare(by_row[0], vector, *by_row[1:])
+            threads.run(score, threads.shares(len(spans), len(entries), 4 * _LEAST_WORK))
+            scratch = stumps.new_blocks(longest), sides[member]
+            stumps.locate(entries, spans, by_row, slack, *scratch, scores, found[member])
+        return Cuts(*map(torch.from_numpy, (found[:, 0], found[:, 1:3], found[:, 3] > 0, sides)))
 
     def sum_levels(self, codes: Tensor, labels: Tensor, weights: Tensor, n_classes: int) -> Tensor:
-        sums = np.zeros((len(weights), len(codes), MAX_SUBSET_LEVELS + 1, n_classes), np.int64)
+        sums = np.zeros((len(weights), codes.shape[1], MAX_SUBSET_LEVELS + 1, n_classes), np.int64)
         stumps.sum_levels(*_views((codes, labels, weights)), sums)
         return torch.from_numpy(sums)
 
@@ -99,7 +98,7 @@ class NumbaEngine(TensorEngine):
         )
 
         def find(part: slice) -> None:
-            lanes = walk.new_lanes(part, trees.n_trees)
+            lanes = walk.new_lanes()
             walk.find_leaves(arrays, matrix, part.start, part.stop, lanes, leaves)
 
         threads.run(find, threads.shares(len(x), leaves.size * trees.depth, _LEAST_WORK))
@@ -113,7 +112,7 @@ class NumbaEngine(TensorEngine):
         sums = np.zeros((len(matrix), arrays.values.shape[1]))
 
         def add(part: slice) -> None:
-            lanes = walk.new_lanes(part, len(shares))
+            lanes = walk.new_lanes()
             walk.add_trees(
                 arrays, matrix, part.start, part.stop, shares, vote, skipped, lanes, sums
             )

@@ -21,6 +21,7 @@ from torchens.trees import layout, rules
 type Array = np.ndarray[Any, Any]
 
 u = numba.uint64
+i64 = numba.int64
 
 # Without the runtime there is no counting of references, which would cost more than small nodes
 # do. So kernels allocate nothing: scratch arrays are passed in.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchens.trees.engines.numba.jit import Array, kernel, u
+from torchens.trees.engines.numba.jit import Array, i64, kernel, u
 from torchens.trees.layout import GAP_BIN
 from torchens.trees.rules import draw_below
 
@@ -12,7 +12,7 @@ def pack_sort_keys(bits: Array, keys: Array) -> None:
     """Put float32 `bits` above their row, as int64 that sort as the floats do, gaps last."""
     for column in range(bits.shape[0]):
         for row in range(bits.shape[1]):
-            value = np.int64(bits[column, row])
+            value = i64(bits[column, row])
             size = value & 0x7FFFFFFF
             rank = 0x7FFFFFFF if size > 0x7F800000 else -size if value < 0 else size
             keys[column, row] = (rank << 32) | row

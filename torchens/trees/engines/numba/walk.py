@@ -6,28 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from torchens.trees.engines.numba.jit import Array, choose, inlined, kernel, u
+from torchens.trees.engines.numba.jit import Array, choose, i64, inlined, kernel, prefetch, u
 from torchens.trees.layout import GAPS_RIGHT, MAX_SUBSET_LEVELS, SUBSET
 
-_MAX_LANES = 4096
-_CELL, _NODE, _ROOT, _LANE, _EXIT = range(5)
+_LANE_BITS = 9
+_MAX_LANES = 1 << _LANE_BITS
+_CACHED_NODES = 1 << 14  # Trees of this many nodes in all stay in cache while the rows go by.
+_WALK, _CELL, _ROOT, _EXIT = range(4)  # A walk is a node above its lane; the rest are by lane.
 
 
-def new_lanes(rows: slice, n_trees: int) -> Array:
-    return np.empty((min(_MAX_LANES, (rows.stop - rows.start) * n_trees), _EXIT + 1), np.int64)
+def new_lanes() -> Array:
+    return np.empty((_EXIT + 1, _MAX_LANES + 8), np.int64)  # Padded, so rows do not alias in cache.
 
 
 @kernel
 def find_leaves(trees: Any, x: Array, start: int, stop: int, lanes: Array, leaves: Array) -> None:
-    for first in range(start, stop, len(lanes)):
-        n_rows = min(len(lanes), stop - first)
-        group = len(lanes) // n_rows
-        for low in range(0, len(leaves), group):
-            high = min(low + group, len(leaves))
-            _walk(trees, x, first, n_rows, low, high, leaves[:0], lanes)
+    for first in range(start, stop, _MAX_LANES):
+        size = min(_MAX_LANES, stop - first)
+        for low in range(0, len(leaves), _MAX_LANES // size):
+            high = min(low + _MAX_LANES // size, len(leaves))
+            _walk(trees, x, first, size, low, high, leaves[:0], lanes)
             for tree in range(low, high):
-                for i in range(n_rows):
-                    link = lanes[u((tree - low) * n_rows + i), _EXIT]
+                for i in range(size):
+                    link = lanes[_EXIT, u((tree - low) * size + i)]
                     leaves[u(tree), u(first + i)] = link - 2 * trees.node_starts[u(tree)]
 
 
@@ -44,74 +45,91 @@ def add_trees(
     sums: Array,
 ) -> None:
     """Each row adds its trees in their order, so its sum does not depend on its batch."""
-    n_rows = min(len(lanes), stop - start)
-    group = len(lanes) // n_rows
-    for low in range(0, len(weights), group):
-        high = min(low + group, len(weights))
-        for first in range(start, stop, n_rows):
-            size = min(n_rows, stop - first)
-            _walk(trees, x, first, size, low, high, skip, lanes)
-            for tree in range(low, high):
-                for i in range(size):
-                    if len(skip) == 0 or skip[u(tree), u(first + i)] == 0:
-                        link = lanes[u((tree - low) * size + i), _EXIT]
-                        _add_leaf(trees, tree, link, weights[u(tree)], vote, sums, u(first + i))
+    done, roots = 0, trees.node_starts
+    while done < len(weights):
+        end = min(done + max(1, _MAX_LANES // (stop - start)), len(weights))
+        while end < len(weights) and roots[end + 1] - roots[done] <= _CACHED_NODES:
+            end += 1
+        for first in range(start, stop, _MAX_LANES):
+            size = min(_MAX_LANES, stop - first)
+            for low in range(done, end, _MAX_LANES // size):
+                high = min(low + _MAX_LANES // size, end)
+                _walk(trees, x, first, size, low, high, skip, lanes)
+                for tree in range(low, high):
+                    exits = lanes[_EXIT, (tree - low) * size : (tree - low + 1) * size]
+                    _add_leaves(trees, tree, exits, weights[u(tree)], vote, sums[first:])
+        done = end
 
 
 @inlined
-def _add_leaf(
-    trees: Any, tree: int, link: int, weight: float, vote: bool, sums: Array, row: int
+def _add_leaves(
+    trees: Any, tree: int, exits: Array, weight: float, vote: bool, sums: Array
 ) -> None:
-    code = ~np.int64(trees.links.flat[u(link)])
-    if code < trees.n_classes:
-        sums[row, u(code)] += weight
-        return
-    leaf = u(trees.value_starts[u(tree)] + code - trees.n_classes)
-    if vote:
-        best = 0
-        for k in range(1, sums.shape[1]):
-            best = choose(trees.values[leaf, k] > trees.values[leaf, u(best)], k, best)
-        sums[row, u(best)] += weight
-    else:
-        for k in range(sums.shape[1]):
-            sums[row, k] += weight * trees.values[leaf, k]
+    values, width = trees.values, sums.shape[1]
+    offset = trees.value_starts[u(tree)] - trees.n_classes
+    for row in range(len(exits)):
+        if exits[row] < 0:
+            continue
+        code = ~i64(trees.links.flat[u(exits[row])])
+        leaf = u(offset + code)
+        if code < trees.n_classes:
+            sums[row, u(code)] += weight
+        elif width == 1:
+            sums[row, 0] += weight * values[leaf, 0]
+        elif vote:
+            best = 0
+            for k in range(1, width):
+                best = choose(values[leaf, k] > values[leaf, u(best)], k, best)
+            sums[row, u(best)] += weight
+        else:
+            for k in range(width):
+                sums[row, k] += weight * values[leaf, k]
 
 
 @inlined
 def _walk(
     trees: Any, x: Array, first: int, n_rows: int, low: int, high: int, skip: Array, lanes: Array
 ) -> None:
-    """Write the link by which row first + i leaves a tree to lane (tree - low) * n_rows + i."""
+    """Lane (tree - low) * n_rows + i gets the link by which row first + i leaves a tree, or -1."""
     size = 0
     for tree in range(low, high):
         root = trees.node_starts[u(tree)]
         for i in range(n_rows):
-            lanes[u(size), _CELL], lanes[u(size), _LANE] = (
-                (first + i) * x.shape[1],
-                (tree - low) * n_rows + i,
-            )
-            lanes[u(size), _NODE] = lanes[u(size), _ROOT] = root
+            lane = (tree - low) * n_rows + i
+            lanes[_CELL, u(lane)], lanes[_ROOT, u(lane)] = (first + i) * x.shape[1], root
+            lanes[_WALK, u(size)], lanes[_EXIT, u(lane)] = (root << _LANE_BITS) | lane, -1
             size += len(skip) == 0 or skip[u(tree), u(first + i)] == 0
+    is_cold = trees.node_starts[u(high)] - trees.node_starts[u(low)] > _CACHED_NODES
     while size:
-        kept = 0
-        for i in range(size):
-            cell, node = lanes[i, _CELL], lanes[i, _NODE]
-            root, lane = lanes[i, _ROOT], lanes[i, _LANE]
-            value = np.float64(x.flat[u(cell + trees.feature[u(node)])])
-            link = 2 * node + _goes_right(value, trees.threshold[u(node)], trees.flags[u(node)])
-            child = trees.links.flat[u(link)]
-            lanes[u(lane), _EXIT] = link
-            lanes[u(kept), _CELL], lanes[u(kept), _NODE] = cell, root + child
-            lanes[u(kept), _ROOT], lanes[u(kept), _LANE] = root, lane
-            kept += child >= 0
-        size = kept
+        if trees.has_subsets:
+            size = _step(trees, x, lanes, size, True, is_cold)
+        else:
+            size = _step(trees, x, lanes, size, False, is_cold)
 
 
 @inlined
-def _goes_right(value: float, threshold: float, flags: int) -> int:
-    is_subset = (flags & SUBSET) != 0
-    is_level = is_subset & (value >= 0) & (value < MAX_SUBSET_LEVELS)
-    bit = np.int64(choose(is_level, threshold, 0.0)) >> np.int64(choose(is_level, value, 0.0))
-    by_value = choose(is_subset, bit & 1, np.int64(value > threshold))
-    is_gap = (value != value) | (is_subset & ~is_level)
-    return choose(is_gap, np.int64(flags & GAPS_RIGHT), by_value)
+def _step(trees: Any, x: Array, lanes: Array, size: int, has_subsets: bool, is_cold: bool) -> int:
+    kept = 0
+    for i in range(size):
+        node, lane = lanes[_WALK, i] >> _LANE_BITS, lanes[_WALK, i] & (_MAX_LANES - 1)
+        value = np.float64(x.flat[u(lanes[_CELL, lane] + trees.feature[u(node)])])
+        threshold, flags = trees.threshold[u(node)], i64(trees.flags[u(node)])
+        right, is_gap = i64(value > threshold), value != value
+        if has_subsets:
+            is_subset = (flags & SUBSET) != 0
+            is_level = (value >= 0) & (value < MAX_SUBSET_LEVELS)
+            # These conversions mean nothing at other nodes, where they are not used.
+            bit = (i64(threshold) >> (i64(value) & 63)) & 1
+            right = choose(is_subset, choose(is_level, bit, flags & GAPS_RIGHT), right)
+        link = 2 * node + (right | (flags & GAPS_RIGHT & is_gap))
+        child = i64(trees.links.flat[u(link)])
+        lanes[_EXIT, lane] = link
+        lanes[_WALK, u(kept)] = ((lanes[_ROOT, lane] + child) << _LANE_BITS) | lane
+        kept += child >= 0
+        if is_cold:
+            ahead = lanes[_ROOT, lane] + max(child, 0)
+            prefetch(trees.feature, ahead)
+            prefetch(trees.threshold, ahead)
+            prefetch(trees.flags, ahead)
+            prefetch(trees.links, 2 * ahead)
+    return kept

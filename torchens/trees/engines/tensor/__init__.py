@@ -79,10 +79,10 @@ class TensorEngine:
         return stumps.best_cuts(columns, labels, weights, n_classes, slack, self.chunk_cells)
 
     def sum_levels(self, codes: Tensor, labels: Tensor, weights: Tensor, n_classes: int) -> Tensor:
-        """Class weights (batch, columns, levels and a gap, classes) of (columns, rows) codes."""
-        sums = weights.new_zeros(len(weights), len(codes), (MAX_SUBSET_LEVELS + 1) * n_classes)
+        """Class weights (batch, columns, levels and a gap, classes) of (rows, columns) codes."""
+        sums = weights.new_zeros(len(weights), codes.shape[1], (MAX_SUBSET_LEVELS + 1) * n_classes)
         step = max(1, self.chunk_cells // len(labels))
-        for part, into in zip(codes.split(step), sums.split(step, dim=1), strict=True):
+        for part, into in zip(codes.T.split(step), sums.split(step, dim=1), strict=True):
             cells = (part.long() * n_classes + labels).expand(len(weights), -1, -1)
             into.scatter_add_(2, cells, weights[:, None].expand_as(cells))
         return sums.unflatten(2, (-1, n_classes))

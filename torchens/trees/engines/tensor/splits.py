@@ -127,7 +127,7 @@ def _gather(growth: Growth, frontier: Tensor) -> _Nodes:
 
 
 def _draw_features(growth: Growth, keys: Tensor, nodes: _Nodes, max_cells: int) -> Tensor:
-    """Each node's first `max_features` features that vary, in its own order; -1 once none is left."""
+    """Each node's first `max_features` varying features, in its own order, padded with -1."""
     n_orders, n_features = growth.feature_orders.shape
     varies = []
     for codes in growth.bins.by_row.split(max(1, max_cells // len(nodes.row)), dim=1):

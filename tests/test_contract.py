@@ -1,0 +1,160 @@
+"""What every public estimator must do. A new one is covered as soon as it is exported."""
+
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import torchens
+
+PUBLIC = [getattr(torchens, name) for name in torchens.__all__]
+CLASSES = [item for item in PUBLIC if isinstance(item, type) and issubclass(item, BaseEstimator)]
+
+
+def small(cls):
+    model = cls(random_state=0)
+    return model.set_params(n_estimators=12) if "n_estimators" in model.get_params() else model
+
+
+def expected_failures(model):
+    if not model.get_params().get("bootstrap"):
+        return {}
+    reason = "A sample of weighted rows is not the same draw as a sample of repeated rows."
+    return {f"check_sample_weight_equivalence_on_{k}_data": reason for k in ("dense", "sparse")}
+
+
+@parametrize_with_checks(list(map(small, CLASSES)), expected_failed_checks=expected_failures)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def table(n_rows, seed):
+    rng = np.random.default_rng(seed)
+    shop = rng.integers(80, size=n_rows)
+    frame = pd.DataFrame(
+        {
+            "size": np.where(rng.random(n_rows) < 0.1, np.nan, rng.normal(size=n_rows)),
+            "city": rng.choice(np.array(["Bern", "Lima", "Oslo", None]), n_rows),
+            "shop": [f"shop {number}" for number in shop],
+            "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(99, size=n_rows), "D"),
+            "open": rng.random(n_rows) < 0.5,
+        }
+    )
+    signal = frame["size"].fillna(1) + (frame["city"] == "Lima") + shop % 2
+    return frame, (signal + rng.normal(0, 0.3, n_rows)).to_numpy()
+
+
+def target_for(model, values):
+    return np.where(values > 1, "high", "low") if is_classifier(model) else values
+
+
+def outputs(model, X):
+    return model.predict_proba(X) if is_classifier(model) else model.predict(X)
+
+
+NEW_ROWS = table(50, seed=1)[0]
+
+
+@pytest.fixture(params=CLASSES, ids=lambda cls: cls.__name__)
+def model(request):
+    model, (frame, values) = small(request.param), table(600, seed=0)
+    return model.fit(frame, target_for(model, values))
+
+
+def test_all_estimators_are_found():
+    assert len(CLASSES) >= 6
+    assert all(issubclass(cls, torch.nn.Module) for cls in CLASSES)
+
+
+def test_save_and_load_lose_nothing(model, tmp_path):
+    model.save(tmp_path / "model")
+    loaded = torchens.load(tmp_path / "model")
+    assert type(loaded) is type(model)
+    assert loaded.get_params() == model.get_params()
+    assert loaded.history_ == model.history_
+    assert loaded.schema_ == model.schema_
+    assert_array_equal(loaded.predict(NEW_ROWS), model.predict(NEW_ROWS), strict=True)
+    assert_array_equal(outputs(loaded, NEW_ROWS), outputs(model, NEW_ROWS))
+    loaded.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == (tmp_path / "model").read_bytes()
+
+
+def test_copies_predict_alike(model):
+    twin = clone(model)
+    twin.load_state_dict(model.state_dict())
+    for other in (twin, pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert_array_equal(outputs(other, NEW_ROWS), outputs(model, NEW_ROWS))
+
+
+def test_to_moves_every_tensor_and_rounds_none(model):
+    expected = outputs(model, NEW_ROWS)
+    assert_array_equal(outputs(model.half().to("cpu", torch.float32), NEW_ROWS), expected)
+    x = model.encode(NEW_ROWS).to("meta")
+    assert {buffer.device.type for buffer in model.to("meta").buffers()} == {"meta"}
+    result = model(x)
+    assert (result.device.type, result.shape) == ("meta", expected.shape)
+
+
+def test_forward_is_prediction_on_encoded_rows(model):
+    x = model.encode(NEW_ROWS)
+    assert x.dtype == torch.float64
+    assert_array_equal(model(x).numpy(), outputs(model, NEW_ROWS))
+    assert_array_equal(model(x[:1]).numpy(), outputs(model, NEW_ROWS)[:1])
+
+
+def test_export_keeps_a_free_batch_size(model):
+    x = model.encode(NEW_ROWS)
+    shapes = {"x": {0: torch.export.Dim("batch")}}
+    exported = torch.export.export(model, (x[:8],), dynamic_shapes=shapes).module()
+    assert_allclose(exported(x).numpy(), model(x).numpy(), rtol=0, atol=1e-12)
+
+
+def test_refitting_forgets_the_first_fit(model):
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(80, 2))
+    y = (X[:, 0] > 0) + (X[:, 1] > 0) * 2
+    fresh = clone(model).fit(X, y)
+    model.fit(X, y)
+    assert not hasattr(model, "feature_names_in_")
+    assert model.history_ == fresh.history_
+    torch.testing.assert_close(model.state_dict(), fresh.state_dict(), rtol=0, atol=0)
+
+
+def test_a_failed_refit_keeps_the_model(model):
+    expected = outputs(model, NEW_ROWS)
+    with pytest.raises(ValueError, match="random_state"):
+        model.set_params(random_state="seven").fit([[0.0], [1.0]], [0, 1])
+    assert_array_equal(outputs(model, NEW_ROWS), expected)
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_an_unfitted_model_holds_nothing_and_says_so(cls, tmp_path):
+    model = cls()
+    assert not list(model.buffers())
+    assert not list(model.children())
+    for use in (model.encode, model, lambda _: model.save(tmp_path / "model")):
+        with pytest.raises(NotFittedError):
+            use(torch.zeros(1, 1))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_tensors_in_give_tensors_out(cls):
+    X = torch.linspace(-1, 1, 60)[:, None]
+    y = (X[:, 0] > 0).long() * 5 + 2
+    predicted = small(cls).fit(X, y).predict(X)
+    assert isinstance(predicted, torch.Tensor)
+    assert ((predicted > 4.5) == (y > 4.5)).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_a_device_that_cannot_be_used_is_refused(cls):
+    with pytest.raises(ValueError, match="device='cuda:99'"):
+        cls(device="cuda:99").fit([[0.0], [1.0]], [0, 1])
