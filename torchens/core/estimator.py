@@ -7,7 +7,7 @@ writes `_fit(data, run)` and `_outputs(table)`, and sees only tensors.
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -216,9 +216,10 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
             raise ValueError("eval_set must be one pair, (X, y).")
         like = data.schema, data.classes, None if data.n_classes else data.target.shape[1]
         try:
-            return self._read(eval_set[0], eval_set[1], None, like, unseen_ok=True)
+            rows = self._read(eval_set[0], eval_set[1], None, like, unseen_ok=True)
         except (TypeError, ValueError) as error:
             raise ValueError(f"In eval_set: {error}") from error
+        return replace(rows, table=rows.table.for_rereading())
 
     def _fitted_like(self) -> "_Like":
         return self._schema(), getattr(self, "classes_", None), getattr(self, "n_outputs_", None)

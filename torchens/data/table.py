@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 type Block = Tensor | sparse.csr_array | sparse.csc_array
 
 CPU = torch.device("cpu")
+_REREAD_CELLS = 1 << 23
 _FITS_FLOAT32 = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16),
     *(torch.float16, torch.bfloat16, torch.float32),
@@ -72,6 +73,12 @@ class Table:
             dtype = exact_float(*parts)
             parts = [part.to(self.device, dtype) for part in parts]
             yield rows, (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).contiguous()
+
+    def for_rereading(self) -> "Table":
+        """The same table, as one matrix if that is small, for reading its rows again and again."""
+        if self.n_rows * self.n_columns > _REREAD_CELLS:
+            return self
+        return replace(self, blocks=(next(self.row_chunks(_REREAD_CELLS))[1],))
 
     def map_rows(self, function: Callable[[slice, Tensor], Tensor], max_cells: int) -> Tensor:
         """Join what `function` returns for each of the row chunks."""

@@ -73,7 +73,7 @@ class _Forest(TreeSettings, Ensemble):
             for index, n_leaves in enumerate(trees.count_leaves().tolist()):
                 metrics, tree = {"tree/leaves": n_leaves}, slice(index, index + 1)
                 if out_of_bag is not None:
-                    out_of_bag.add(window(trees, tree), counts[tree])
+                    out_of_bag.add(window(trees, tree), counts[index])
                     metrics |= out_of_bag.metrics()
                 if validation is not None:
                     one = trees.values.new_ones(1)
@@ -140,7 +140,7 @@ class _Forest(TreeSettings, Ensemble):
         if earlier is not None and earlier.packed.maps.equals(trainer.maps):
             for index in range(self.sampled_from_, earlier.size):
                 counts = sampler(self._keys(range(index, index + 1), trainer.data))
-                out_of_bag.add(window(earlier.packed.trees, slice(index, index + 1)), counts)
+                out_of_bag.add(window(earlier.packed.trees, slice(index, index + 1)), counts[0])
         return out_of_bag
 
     def _keep_out_of_bag(self, data: Dataset, out_of_bag: OutOfBag | None) -> None:

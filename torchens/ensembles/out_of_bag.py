@@ -12,15 +12,15 @@ from torchens.trees.trainer import TreeTrainer
 class OutOfBag:
     def __init__(self, trainer: TreeTrainer) -> None:
         data = trainer.data
-        self.table, self.target = trainer.table, data.target
+        self.table, self.target = trainer.rows, data.target
         width = data.n_classes or data.target.shape[1]
         self.sums = self.target.new_zeros(len(self.target), width, dtype=torch.float64)
         self.n_trees = self.target.new_zeros(len(self.target), dtype=torch.int32)
 
-    def add(self, trees: Trees, counts: Tensor) -> None:
-        """Take in trees, with the (trees, rows) counts that they were grown on."""
-        self.sums += sum_trees(trees, self.table, self.sums.new_ones(trees.n_trees), skip=counts)
-        self.n_trees += (counts == 0).sum(0, dtype=torch.int32)
+    def add(self, tree: Trees, counts: Tensor) -> None:
+        """Take in a tree, with how often it drew each row."""
+        self.sums += sum_trees(tree, self.table, self.sums.new_ones(1), skip=counts[None])
+        self.n_trees += 1 - counts.sign()
 
     def outputs(self) -> Tensor:
         """NaN for a row that was in every bag."""

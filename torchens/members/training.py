@@ -95,7 +95,7 @@ class LoopTraining:
         else:  # A mean of 1 keeps the meaning of a member's penalties and least leaf weights.
             data = replace(data, weights=(weights / weights.mean()).clamp(min=1e-300))
         if isinstance(member, Estimator):
-            return member.set_params(log_dir=None, verbose=False).fit_dataset(data)  # type: ignore[no-any-return]
+            return member.set_params(log_dir=None, verbose=False).fit_dataset(data)
 
         seen, codes = data.target.unique(return_inverse=True)
         if len(seen) == 1:  # Many libraries refuse a single class.

@@ -1,12 +1,14 @@
 """What the grower and the stump search share: rows prepared once, for any number of trees."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from itertools import compress
 
 from torch import Tensor
 
 from torchens.core.metrics import top_class
 from torchens.data.dataset import Dataset
+from torchens.data.table import Table
 from torchens.trees.engines import engine_for
 from torchens.trees.layout import Trees
 from torchens.trees.levels import prepare_input
@@ -26,9 +28,14 @@ class TreeTrainer(ABC):
         Bootstrap samples, folds and boosting weights are all such rows.
         """
 
+    @cached_property
+    def rows(self) -> Table:
+        """The training rows, for trees to be walked on."""
+        return self.table.for_rereading()
+
     def training_labels(self, tree: Trees) -> Tensor:
         """The class that one tree gives each training row, as integers or floats."""
-        return top_class(sum_trees(tree, self.table, tree.values.new_ones(1)))
+        return top_class(sum_trees(tree, self.rows, tree.values.new_ones(1)))
 
     def pack(self, parts: list[Trees], earlier: PackedTrees | None = None) -> PackedTrees:
         if earlier is None:
