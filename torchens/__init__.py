@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchens.core.saving import load as load
     from torchens.ensembles.adaboost import AdaBoostClassifier as AdaBoostClassifier
+    from torchens.ensembles.adaboost import AdaBoostRegressor as AdaBoostRegressor
     from torchens.ensembles.forest import RandomForestClassifier as RandomForestClassifier
     from torchens.ensembles.forest import RandomForestRegressor as RandomForestRegressor
+    from torchens.ensembles.gradient_boosting import (
+        GradientBoostingClassifier as GradientBoostingClassifier,
+    )
+    from torchens.ensembles.gradient_boosting import (
+        GradientBoostingRegressor as GradientBoostingRegressor,
+    )
     from torchens.learners.stump import DecisionStumpClassifier as DecisionStumpClassifier
     from torchens.learners.tree import DecisionTreeClassifier as DecisionTreeClassifier
     from torchens.learners.tree import DecisionTreeRegressor as DecisionTreeRegressor
@@ -17,9 +24,12 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "AdaBoostClassifier": "ensembles.adaboost",
+    "AdaBoostRegressor": "ensembles.adaboost",
     "DecisionStumpClassifier": "learners.stump",
     "DecisionTreeClassifier": "learners.tree",
     "DecisionTreeRegressor": "learners.tree",
+    "GradientBoostingClassifier": "ensembles.gradient_boosting",
+    "GradientBoostingRegressor": "ensembles.gradient_boosting",
     "RandomForestClassifier": "ensembles.forest",
     "RandomForestRegressor": "ensembles.forest",
     "load": "core.saving",

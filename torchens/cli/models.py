@@ -13,7 +13,11 @@ type Task = Literal["classification", "regression"]
 # Classes go by name, so that listing the models in --help does not import them.
 MODELS: dict[str, dict[Task, str]] = {
     "forest": {"classification": "RandomForestClassifier", "regression": "RandomForestRegressor"},
-    "adaboost": {"classification": "AdaBoostClassifier"},
+    "adaboost": {"classification": "AdaBoostClassifier", "regression": "AdaBoostRegressor"},
+    "boosting": {
+        "classification": "GradientBoostingClassifier",
+        "regression": "GradientBoostingRegressor",
+    },
 }
 
 
@@ -36,12 +40,6 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, object]:
 
 def make_model(name: str, task: Task, settings: dict[str, object], **defaults: object) -> Any:
     """An unfitted estimator. It takes those of the `defaults` that it knows, then the settings."""
-    if task not in MODELS[name]:
-        able = [other for other, classes in MODELS.items() if task in classes]
-        raise ValueError(
-            f"{name} does not do {task}, which this target calls for. "
-            f"Use --model {' or '.join(able)}, or correct the task with --task."
-        )
     model = getattr(torchens, MODELS[name][task])()
     known = model.get_params()
     for key in settings:

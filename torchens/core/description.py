@@ -2,10 +2,13 @@
 
 import math
 import os
+from collections.abc import Set
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
+from narwhals.dependencies import get_pandas
 
 import torchens
 from torchens.data.schema import Schema
@@ -22,8 +25,9 @@ def register(cls: type) -> None:
 def describe(value: Any) -> Any:
     """`value` in JSON's types. All but lists and plain scalars are {kind: content}."""
     if isinstance(value, np.ndarray):
+        dtype = "T" if value.dtype.kind == "T" else value.dtype.str
         items = value.view(np.int64) if value.dtype.kind in "mM" else value
-        return {"array": [describe(items.tolist()), value.dtype.str]}
+        return {"array": [describe(items.tolist()), dtype]}
     if isinstance(value, np.generic):
         return describe(value.item())
     if isinstance(value, float) and not math.isfinite(value):
@@ -32,7 +36,7 @@ def describe(value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [describe(item) for item in value]
-    if isinstance(value, tuple | range):
+    if isinstance(value, tuple | range | Set):
         return {"tuple": describe(list(value))}
     if isinstance(value, dict):
         return {"dict": describe([list(pair) for pair in value.items()])}
@@ -45,11 +49,18 @@ def describe(value: Any) -> Any:
     if _CLASSES.get(type(value).__name__) is type(value):
         settings = value.get_params(deep=False) if hasattr(value, "get_params") else {}
         return {"class": [type(value).__name__, describe(settings)]}
-    if hasattr(value, "fit") or isinstance(value, torch.nn.Module):
+    is_training_aid = callable(value) or hasattr(value, "get_n_splits")
+    if is_training_aid and not hasattr(value, "fit"):  # A loss, a scorer or a splitter.
+        return f"<{getattr(value, '__name__', type(value).__name__)}, not saved>"
+    if hasattr(value, "fit"):
         raise TypeError(
             f"{type(value).__name__} is not one of torchens's own classes, so a model that holds "
             "it cannot be saved without pickle. Use pickle or joblib for this model."
         )
+    if (pandas := get_pandas()) and isinstance(value, pandas.Interval):
+        return {"interval": describe([value.left, value.right, value.closed])}
+    if pandas and isinstance(value, pandas.Period):
+        return {"period": [str(value), value.freqstr]}
     if hasattr(value, "__array__"):
         return describe(np.asarray(value))
     return {"value": value_to_json(value)}
@@ -76,6 +87,10 @@ def rebuild(item: Any) -> Any:
             if name not in _CLASSES:
                 raise ValueError(f"it holds a {name!r}, which this version of torchens lacks")
             return _CLASSES[name](**rebuild(settings))
+        case {"interval": parts}:
+            return import_module("pandas").Interval(*rebuild(parts))
+        case {"period": [text, frequency]}:
+            return import_module("pandas").Period(text, frequency)
         case {"value": value}:
             return value_from_json(value)
         case dict():

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -63,13 +63,13 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Any:
         """Labels as they were given, or predicted values. Tensors give tensors."""
-        return self._call(X, lambda table: self._answer(self._outputs(table), X))
+        return self._call(X, lambda table: self._answer(self._scores(table), X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy for a classifier; R², averaged over the outputs, for a regressor."""
         with self._threads():
             data = self._read(X, y, sample_weight, self._fitted_like(), unseen_ok=True)
-            outputs = self._outputs(data.to(self._device()).table)
+            outputs = self._scores(data.to(self._device()).table)
         return score_outputs(outputs, data.target, data.weights)
 
     def encode(self, X: Any) -> Tensor:
@@ -90,6 +90,12 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
             return self._squeeze(self._outputs(table))
         with self._threads():
             return self._squeeze(self._outputs(table))
+
+    def apply(self, fn: Any) -> Self:
+        """`nn.Module.apply`. What scikit-learn calls `apply` is `predict_leaves` here."""
+        if not callable(fn):
+            raise TypeError("apply is nn.Module's, and takes a function. Use predict_leaves(X).")
+        return super().apply(fn)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file for `torchens.load`. A failure leaves an old one intact."""
@@ -137,10 +143,13 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
             raise
         self.history_: dict[str, list[float]] = run.history
         self.log_path_ = run.log_path
-        return self.eval()
+        self.eval()
+        if run.interruption is not None:
+            raise run.interruption
+        return self
 
     def describe_data(self, data: Dataset) -> None:
-        self.schema_ = data.schema
+        self.schema_, self.target_name_ = data.schema, data.target_name
         if data.classes is None:
             self.n_outputs_ = data.target.shape[1]
         else:
@@ -148,10 +157,13 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
 
     def check_loaded(self) -> None:
         """Refuse loaded state whose parts do not belong together."""
-        width = len(self.classes_) if isinstance(self, Classifier) else self.n_outputs_
         for part in self.modules():
-            if isinstance(part, Component) and not part.suits(self.n_features_in_, width):
+            if isinstance(part, Component) and not part.suits(self.n_features_in_, self._width()):
                 raise ValueError(f"its {type(part).__name__} does not suit its columns or outputs")
+
+    def _width(self) -> int:
+        """How many numbers the model's parts give for a row."""
+        return len(self.classes_) if isinstance(self, Classifier) else self.n_outputs_
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         raise NotImplementedError
@@ -159,6 +171,10 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
     def _outputs(self, table: Table) -> Tensor:
         """Probabilities (rows, classes) or predictions (rows, outputs), in float64."""
         raise NotImplementedError
+
+    def _scores(self, table: Table) -> Tensor:
+        """The outputs, or for a classifier anything that ranks the classes alike."""
+        return self._outputs(table)
 
     def _answer(self, outputs: Tensor, X: Any) -> Any:
         """What `predict` returns for (..., rows, width) outputs."""
@@ -168,24 +184,30 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
         return outputs
 
     def _read_and_fit(
-        self, X: Any, y: Any, sample_weight: Any, eval_set: Any = None, callbacks: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        eval_set: Any = None,
+        callbacks: Any = None,
+        groups: Any = None,
     ) -> Self:
         self._check_common_settings()
         callbacks = [callbacks] if callable(callbacks) else callbacks or []
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             settings.refuse("callbacks", callbacks, "a list of functions f(step, metrics)")
-        with self._threads(), torch.no_grad():
+        callbacks = [partial(_call_released, callback) for callback in callbacks]
+        with self._threads():
             data = self._read(
                 X, y, sample_weight, like=self._fitted_like() if self._resumes() else None
             )
+            data = data if groups is None else data.with_groups(groups)
             device = self._choose_device(X, data.table)
             validation = (
                 None if eval_set is None else self._read_eval_set(eval_set, data).to(device)
             )
             with threads.using(None if device == CPU else 1):  # One thread feeds a GPU.
                 self.fit_dataset(data.to(device), validation, callbacks)
-        name = getattr(y, "name", None)
-        self.target_name_ = name if isinstance(name, str) and name else None
         return self
 
     def _read(
@@ -252,7 +274,11 @@ class Estimator(BaseEstimator, Component):  # type: ignore[misc]
         return self.schema_
 
     def _device(self) -> torch.device:
-        return next(self.buffers()).device
+        for buffer in self.buffers():
+            return buffer.device
+        if self._modules:  # Foreign regressors hold no tensor.
+            return CPU
+        raise NotFittedError(f"This {type(self).__name__} cannot predict until its fit has ended.")
 
     def _table(self, X: Any) -> Table:
         return self._schema().encode(X, type(self).__name__).to(self._device())
@@ -275,11 +301,14 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def class_codes(self, table: Table) -> Tensor:
         """The index in `classes_` of each row's predicted label."""
-        return top_class(self._outputs(table))
+        return top_class(self._scores(table))
 
     def predict_proba(self, X: Any) -> Any:
         """Probabilities (rows, classes), in the order of `classes_`."""
         return like_input(self._call(X, self._outputs), X)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        return like_input(self._call(X, self._outputs).log(), X)
 
     def _answer(self, outputs: Tensor, X: Any) -> Any:
         codes = top_class(outputs)
@@ -301,6 +330,11 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
     def _squeeze(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1)
+
+
+def _call_released(callback: Callback, step: int, metrics: dict[str, float]) -> object:
+    with threads.released():
+        return callback(step, metrics)
 
 
 def like_input(result: Tensor, X: Any) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write to, which replaces `path` only if the block succeeds."""
-    target = Path(path).resolve()  # Write through a link, as `open` does.
+    target = Path(path).expanduser().resolve()  # Write through a link, as `open` does.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     if target.exists() and not target.is_file():

@@ -13,10 +13,22 @@ def top_class(scores: Tensor) -> Tensor:
     return scores.argmax(-1)
 
 
+def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    """Over the members of (members, rows, outputs): the least value with half of the weight."""
+    ordered, order = values.movedim(0, 2).contiguous().sort(dim=2)
+    running = weights[order].cumsum(2)
+    return ordered.gather(2, (running < running[..., -1:] / 2).sum(2, keepdim=True))[..., 0]
+
+
+def root_mean_square(errors: Tensor) -> float:
+    size = errors.abs().max().clamp(min=1e-300)  # Squares of extreme values would not fit.
+    return float((errors / size).square_().mean().sqrt() * size)
+
+
 def curve_point(outputs: Tensor, target: Tensor) -> dict[str, float]:
     """What is plotted for held-out rows. A label that the model lacks counts as probability 0."""
     if target.is_floating_point():
-        return {"rmse": float((outputs - target).square().mean().sqrt())}
+        return {"rmse": root_mean_square(outputs - target)}
     known = target < outputs.shape[1]
     given = outputs.gather(1, (target * known)[:, None])[:, 0] * known
     return {
@@ -30,5 +42,8 @@ def score_outputs(outputs: Tensor, target: Tensor, weights: Tensor | None = None
     outputs, target = outputs.cpu(), target.cpu()
     shares = None if weights is None else (weights / weights.max()).numpy(force=True)
     if target.is_floating_point():
-        return float(r2_score(target.numpy(), outputs.numpy(), sample_weight=shares))
+        size = target.abs().amax(0).clamp(min=1e-300).log2().floor().exp2()  # Squares must fit.
+        return float(
+            r2_score((target / size).numpy(), (outputs / size).numpy(), sample_weight=shares)
+        )
     return float(np.average((top_class(outputs) == target).numpy(), weights=shares))

@@ -31,8 +31,11 @@ def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:
     """Read a model that `save` wrote, onto `device`. No code from the file is run."""
-    target = settings.device(device)
-    Path(path).open("rb").close()  # The system's own error for a missing or unreadable file.
+    is_auto, path = device == "auto", Path(path).expanduser()
+    target = settings.device(
+        ("cuda" if torch.cuda.is_available() else "cpu") if is_auto else device
+    )
+    path.open("rb").close()  # The system's own error for a missing or unreadable file.
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_HEADER)

@@ -28,6 +28,12 @@ def whole(name: str, value: Any, least: int, most: int = 2**30) -> int:
     return int(value)
 
 
+def number(name: str, value: Any, least: float, most: float, above: bool = False) -> float:
+    if not (is_number(value) and least <= value <= most) or (above and value == least):
+        refuse(name, value, f"a number {'above' if above else 'from'} {least} and up to {most:g}")
+    return float(value)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         refuse(name, value, "True or False")

@@ -8,10 +8,10 @@ of torch's float sums, which makes a model the same for any number of threads.
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from itertools import batched, pairwise
 from typing import Any
 
@@ -33,16 +33,16 @@ def using(n_jobs: int | None) -> Iterator[None]:
     if n_jobs is not None and n_jobs < 0:
         n_jobs = max(1, joblib.cpu_count() + 1 + n_jobs)
     token = _count.set(n_jobs or count())
-    torch.get_num_threads()  # Torch sets OpenMP up on its first call in a thread, undoing a limit.
-    before = [(runtime, runtime.get_num_threads()) for runtime in _openmp_runtimes()]
     try:
-        for runtime, _ in before:
-            runtime.set_num_threads(1)  # This holds for the calling thread only.
-        yield
+        with _openmp_threads(1):
+            yield
     finally:
-        for runtime, threads in before:
-            runtime.set_num_threads(threads)
         _count.reset(token)
+
+
+def released() -> AbstractContextManager[None]:
+    """Lend the threads to OpenMP again, while code that is not ours runs."""
+    return _openmp_threads(count())
 
 
 def run[T, R](task: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -50,13 +50,16 @@ def run[T, R](task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     if len(items) == 1:
         return [task(items[0])]
 
-    def alone(item: T) -> R:
-        with using(1):
-            return task(item)
+    with beside(task, items[1:]) as others:
+        return [_alone(task, items[0]), *(other.result() for other in others)]
 
-    others = [_pool().submit(copy_context().run, alone, item) for item in items[1:]]
+
+@contextmanager
+def beside[T, R](task: Callable[[T], R], items: Sequence[T]) -> Iterator[list[Future[R]]]:
+    """Run `task` on each item in a thread of its own, while the block runs in this one."""
+    others = [_pool().submit(copy_context().run, partial(_alone, task, item)) for item in items]
     try:
-        return [alone(items[0]), *(other.result() for other in others)]
+        yield others
     finally:
         wait(others)  # No kernel may outlive the call that owns its arrays.
 
@@ -78,6 +81,24 @@ def batches(items: range, most: int) -> list[range]:
 def shares(n_items: int, work: int, least_work: int) -> list[slice]:
     """Divide items evenly among as many threads as can each be given `least_work`."""
     return _divide(n_items, max(1, min(count(), n_items, work // least_work)))
+
+
+@contextmanager
+def _openmp_threads(n_threads: int) -> Iterator[None]:
+    torch.get_num_threads()  # Torch sets OpenMP up on its first call in a thread, undoing a limit.
+    before = [(runtime, runtime.get_num_threads()) for runtime in _openmp_runtimes()]
+    try:
+        for runtime, _ in before:
+            runtime.set_num_threads(n_threads)  # This holds for the calling thread only.
+        yield
+    finally:
+        for runtime, threads in before:
+            runtime.set_num_threads(threads)
+
+
+def _alone[T, R](task: Callable[[T], R], item: T) -> R:
+    with using(1):
+        return task(item)
 
 
 def _divide(n_items: int, parts: int) -> list[slice]:

@@ -11,7 +11,7 @@ from torchens.data.containers import materialize, open_source, take_rows
 from torchens.data.inference import infer_schema
 from torchens.data.schema import Schema
 from torchens.data.table import Table
-from torchens.data.targets import open_target, read_labels, read_values
+from torchens.data.targets import open_target, read_labels, read_values, to_numpy
 from torchens.data.weights import moderated, read_weights
 
 
@@ -26,6 +26,8 @@ class Dataset:
     classes: np.ndarray | None
     kept: Tensor | None  # On the CPU: which of the caller's rows these are; None if all, in order.
     n_given: int  # How many rows the caller passed.
+    target_name: str | None = None
+    groups: np.ndarray | None = None  # Rows of one group are held out together.
 
     @property
     def n_classes(self) -> int:
@@ -45,8 +47,20 @@ class Dataset:
             table=replace(table, source=take_rows(source, on_host.numpy())),
             target=self.target[on_device],
             weights=None if self.weights is None else self.weights[on_device],
+            groups=None if self.groups is None else self.groups[on_host.numpy()],
             kept=on_host if self.kept is None else self.kept[on_host],
         )
+
+    def with_groups(self, groups: Any) -> "Dataset":
+        """Attach a group for each row that the caller passed."""
+        given = to_numpy(groups)
+        if given.shape not in ((self.n_given,), (self.n_given, 1)):
+            raise ValueError(f"groups has shape {given.shape}, but X has {self.n_given} rows.")
+        try:
+            codes = np.unique(given.ravel(), return_inverse=True)[1]
+        except TypeError as error:
+            raise ValueError("groups must be all text or all numbers, without gaps.") from error
+        return replace(self, groups=codes if self.kept is None else codes[self.kept.numpy()])
 
     def row_weights(self) -> Tensor:
         if self.weights is not None:
@@ -81,6 +95,7 @@ def read_dataset(
     X = materialize(X)
     source = open_source(X)
     n_given = source.n_rows
+    name = getattr(y, "name", None)
     y = open_target(y, n_given, classification=classification, owner=owner)
     weights, kept = read_weights(sample_weight, n_given), None
     if weights is not None and not weights.all():
@@ -101,4 +116,5 @@ def read_dataset(
     else:
         table = schema.encode(X, owner)
     data = Dataset(table, torch.from_numpy(target), weights, schema, classes, kept, n_given)
-    return data.to(table.device)
+    name = name if isinstance(name, str) and name else None
+    return replace(data.to(table.device), target_name=name)

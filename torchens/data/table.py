@@ -41,6 +41,11 @@ class Table:
     def n_columns(self) -> int:
         return len(self.levels)
 
+    def sparse_columns(self) -> Tensor:
+        """A mask on the host."""
+        kinds = torch.tensor([not isinstance(block, Tensor) for block in self.blocks], device=CPU)
+        return kinds.repeat_interleave(torch.tensor([b.shape[1] for b in self.blocks], device=CPU))
+
     def to(self, device: torch.device) -> "Table":
         return self if device == self.device else replace(self, device=device)
 

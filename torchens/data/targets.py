@@ -101,6 +101,11 @@ def read_labels(
         classes = to_numpy(take_rows(y, np.array([row_of[label] for label in known]))).copy()
     else:
         known = [plain(label, "classes") for label in classes]
+        if family(labels[0]) != family(known[0]):
+            raise ValueError(
+                f"The target y holds {family(labels[0])}, such as {labels[0]!r}, but the model's "
+                f"labels are {family(known[0])}, such as {known[0]!r}. Convert them."
+            )
     code_of = {label: code for code, label in enumerate(known)}
     if not unseen_ok and (unseen := [label for label in labels if label not in code_of]):
         raise ValueError(

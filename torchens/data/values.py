@@ -6,6 +6,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from numbers import Complex, Integral, Real
 from typing import Any, Literal
+from uuid import UUID
 
 import numpy as np
 from narwhals.dependencies import get_pandas
@@ -15,6 +16,7 @@ from torchens.data.times import plain_instant, seconds
 type Family = Literal["numbers", "dates", "text", "bytes"]
 
 MAX_EXACT_INTEGER = 2**53
+_TICK = timedelta(microseconds=1)
 
 
 def plain(value: Any, subject: str) -> Any:
@@ -116,6 +118,9 @@ _TAGGED: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
     "date": (date, date.isoformat, date.fromisoformat),
     "datetime64": (np.datetime64, str, np.datetime64),
+    "time": (time, time.isoformat, time.fromisoformat),
+    "timedelta": (timedelta, lambda span: str(span // _TICK), lambda text: int(text) * _TICK),
+    "uuid": (UUID, str, UUID),
 }
 
 

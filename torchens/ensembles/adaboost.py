@@ -1,7 +1,7 @@
-"""AdaBoost (Freund and Schapire), and SAMME (Zhu et al.) for more than two classes."""
+"""AdaBoost: Freund and Schapire's for two classes, SAMME for more, and Drucker's R2 for values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,34 +11,49 @@ from sklearn.utils import Tags, get_tags
 from torch import Tensor
 
 from torchens.core import settings
-from torchens.core.estimator import Array, like_input
-from torchens.core.metrics import curve_point, top_class
+from torchens.core.estimator import Array, Regressor, like_input
+from torchens.core.metrics import curve_point, top_class, weighted_median
 from torchens.data.dataset import Dataset
-from torchens.ensembles.base import EnsembleClassifier
-from torchens.ensembles.reweighting import Reweighting, add_votes, no_votes
+from torchens.data.table import Table
+from torchens.ensembles.base import Ensemble, EnsembleClassifier
+from torchens.ensembles.reweighting import (
+    R2_LOSSES,
+    ClassReweighting,
+    Reweighting,
+    ValueReweighting,
+    add_votes,
+    no_votes,
+)
 from torchens.ensembles.sampling import Bootstrap
 from torchens.learners.stump import DecisionStumpClassifier
+from torchens.learners.tree import DecisionTreeRegressor
+from torchens.members.fitted import TreeMembers
 from torchens.members.training import MemberTrainer, member_trainer
 from torchens.monitor.run import Run
 from torchens.trees.rules import draw
 
 _DRAWS = 10  # How many samples to try before resampling gives up on beating chance.
-_LEAST_ERROR = 2.0**-52
 _ROUNDING = 1e-12
 _HISTOGRAMS = 50
+_MEDIAN_CELLS = 1 << 20
+
+type _Tally = Callable[[Tensor, list[float]], Tensor]
+
+
+class NothingToBoostError(ValueError):
+    """Not even the first member was better than chance."""
 
 
 @dataclass(eq=False, repr=False)
-class AdaBoostClassifier(EnsembleClassifier):
-    """Fits members in turn, each to weights that stress the rows its forerunners got wrong.
-
+class _AdaBoost(Ensemble):
+    """
     Boosting ends early at a member no better than chance (which is discarded), at a perfect one,
     or at `target_error`.
 
     Parameters
     ----------
-    estimator : classifier, optional
-        Ours or any other library's. The default is the exact `DecisionStumpClassifier`.
+    estimator : optional
+        Ours or any other library's. The default is the exact stump, or for values a depth-3 tree.
     n_estimators : int
     learning_rate : float
         Multiplies each member's weight.
@@ -46,15 +61,9 @@ class AdaBoostClassifier(EnsembleClassifier):
         Fit each member to a sample drawn by weight, and draw again if it is no better than chance.
         An estimator that takes no `sample_weight` is always fitted so.
     target_error : float, optional
-        Stop once the ensemble's training error is at most this.
+        Stop once the ensemble's training error, or for values its RMSE, is at most this.
     warm_start : bool
         Keep the members so far and add to them, on the same rows or new ones.
-
-    Attributes
-    ----------
-    estimator_weights_ : ½ ln((1 - e) / e) for two classes; ln((1 - e) / e) + ln(K - 1) for K
-    estimator_errors_ : each member's weighted error e
-    normalizers_ : the sums Z that the weights were divided by; their product bounds training error
     """
 
     estimator: Any = None
@@ -65,30 +74,25 @@ class AdaBoostClassifier(EnsembleClassifier):
     target_error: float | None = None
     warm_start: bool = False
 
-    _sums_votes = True
-    _cuda_cells = DecisionStumpClassifier._cuda_cells
-
-    def decision_function(self, X: Any) -> Any:
-        """The weighted vote: Σ alpha h(x) with h = ±1, or for more classes one sum for each."""
-        return like_input(_decision(self._call(X, self._sum)), X)
-
-    def staged_decision_function(self, X: Any) -> Iterator[Any]:
-        return (like_input(_decision(sums), X) for _, sums in self._stages(X))
-
     def staged_sample_weights(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[Any]:
         """Yield the weights of these rows after each round. Each vector sums to 1."""
         data = self._read(X, y, sample_weight, self._fitted_like()).to(self._device())
-        rows = Reweighting(data)
+        rows, ones = self._reweighting(data), torch.ones_like(self.alphas_)
         for index, alpha in enumerate(self.alphas_.tolist()):
             with self._threads():
-                labels = top_class(self._sum(data.table, slice(index, index + 1)))
-                rows.update(labels, alpha)
+                own = self.members_.total(
+                    data.table, ones, self._sums_votes, slice(index, index + 1)
+                )
+                rows.update(top_class(own) if data.n_classes else own, alpha)
             yield like_input(data.for_given_rows(rows.weights(), fill=0.0), X)
 
     @property
     def estimator_weights_(self) -> Array:
         self._schema()
         return self.alphas_.numpy(force=True).copy()
+
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        return self.alphas_.shape == (self.members_.size,) and self.alphas_.dtype == torch.float64
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -97,50 +101,67 @@ class AdaBoostClassifier(EnsembleClassifier):
             tags.input_tags.allow_nan, tags.input_tags.sparse = member.allow_nan, member.sparse
         return tags
 
+    def _default_estimator(self) -> Any:
+        raise NotImplementedError
+
+    def _reweighting(self, data: Dataset) -> Reweighting:
+        raise NotImplementedError
+
+    def _tally(self, validation: Dataset) -> _Tally:
+        """A function that takes in the next member's answers and gives the ensemble's outputs."""
+        raise NotImplementedError
+
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
-        self._check_settings()
-        rounds, earlier = self._new_members(), getattr(self, "members_", None)
-        template = DecisionStumpClassifier() if self.estimator is None else self.estimator
-        trainer, rows = member_trainer(template, data, self.seed_, earlier), Reweighting(data)
+        settings.flag("resample", self.resample)
+        rate = settings.number("learning_rate", self.learning_rate, 0, 1e6, above=True)
+        if self.target_error is not None:
+            settings.number("target_error", self.target_error, 0, 1 if data.n_classes else 1e308)
+        rounds, earlier = self._new_members(self.n_estimators), getattr(self, "members_", None)
+        template = self._default_estimator() if self.estimator is None else self.estimator
+        trainer, rows = member_trainer(template, data, self.seed_, earlier), self._reweighting(data)
         members, alphas, errors, normalizers = [], list[float](), list[float](), list[float]()
         if earlier is not None:
             alphas = self.alphas_.tolist()
             errors, normalizers = list(self.estimator_errors_), list(self.normalizers_)
-            for index, alpha in enumerate(alphas):
-                rows.update(trainer.earlier_labels(earlier, index), alpha)
-        if validation is not None:
-            held_out = no_votes(validation) if earlier is None else self._sum(validation.table)
+            for answers, alpha in zip(trainer.earlier_answers(earlier), alphas, strict=True):
+                rows.update(answers, alpha)
+            if not rows.losses(answers).any() or self._is_reached(rows.progress()):
+                rounds = rounds[:0]
+        tally = None if validation is None else self._tally(validation)
 
         run.expect(rounds.stop)
         for index in rounds:
-            if not (learned := self._beat_chance(trainer, rows, draw(self.seed_, index))):
+            member, answers, error = self._try_to_beat_chance(
+                trainer, rows, draw(self.seed_, index)
+            )
+            is_weak = error >= rows.chance - _ROUNDING
+            if is_weak and (alphas or data.n_classes):  # For values, any first member is of use.
                 break
-            member, labels, error = learned
-            is_perfect = error == 0 and not rows.mistakes(labels).any()
-            alpha = self._alpha(error, data.n_classes)
+            is_perfect = error == 0 and not rows.losses(answers).any()
+            alpha = rate * (1.0 if is_weak else rows.member_weight(error))
             if is_perfect:  # Its true weight is infinite, so it must outvote all the others.
                 alpha = max(alpha, 2 * sum(alphas))
             members.append(member)
             alphas.append(alpha)
             errors.append(error)
-            normalizers.append(rows.update(labels, alpha))
+            normalizers.append(rows.update(answers, alpha))
 
-            metrics = {"member/error": error, "member/alpha": alpha, **rows.progress()}
-            if validation is not None:
-                add_votes(held_out, trainer.labels(member, validation.table), alpha)
-                point = curve_point(self._finish(held_out, len(alphas)), validation.target)
-                metrics |= {f"eval/{name}": value for name, value in point.items()}
+            metrics = {"member/error": error, "member/alpha": alpha}
+            if data.n_classes or run.is_watched or self.target_error is not None:
+                metrics |= rows.progress()
+            if validation is not None and tally is not None:
+                outputs = tally(trainer.answers(member, validation.table), alphas)
+                metrics |= {
+                    f"eval/{k}": v for k, v in curve_point(outputs, validation.target).items()
+                }
             is_stopped = run.log(metrics)
-            if run.log_path and index % math.ceil(rounds.stop / _HISTOGRAMS) == 0:
+            if run.is_watched and index % math.ceil(rounds.stop / _HISTOGRAMS) == 0:
                 run.histogram("sample_weights", rows.weights())
-            is_reached = self.target_error is not None and (
-                metrics["train/error"] <= self.target_error + _ROUNDING
-            )
-            if is_stopped or is_perfect or is_reached:
+            if is_stopped or is_weak or is_perfect or self._is_reached(metrics):
                 break
 
         if not alphas:
-            raise ValueError(
+            raise NothingToBoostError(
                 f"{template!r} does no better than chance on these rows, so there is nothing to "
                 "boost. Use a stronger estimator, such as DecisionTreeClassifier(max_depth=3)."
             )
@@ -149,40 +170,76 @@ class AdaBoostClassifier(EnsembleClassifier):
         self.estimator_errors_: Array = np.array(errors)
         self.normalizers_: Array = np.array(normalizers)
 
-    def _beat_chance(
+    def _try_to_beat_chance(
         self, trainer: MemberTrainer[Any], rows: Reweighting, key: int
-    ) -> tuple[Any, Tensor, float] | None:
-        """A member that is better than chance, with its labels for the rows and its error."""
+    ) -> tuple[Any, Tensor, float]:
+        """A member, with its answers for the training rows and its weighted error."""
         n_rows, resamples = len(rows.relative), self.resample or not trainer.takes_weights
+        member, answers, error = None, rows.relative, 1.0
         for attempt in range(_DRAWS if resamples else 1):
             weights, own_key = rows.relative, draw(key, attempt)
             if resamples:
-                weights = Bootstrap(n_rows, n_rows, weights)(
-                    weights.new_full((1,), own_key, dtype=torch.int64)
-                )[0]
-            member = trainer.fit(weights, own_key)
-            labels = trainer.labels(member)
-            error = rows.error(labels)
-            if error < 1 - 1 / max(2, rows.n_classes) - _ROUNDING:
-                return member, labels, error
-        return None
+                keys = weights.new_full((1,), own_key, dtype=torch.int64)
+                weights = Bootstrap(n_rows, n_rows, weights)(keys)[0]
+            try:
+                member = trainer.fit(weights, own_key)
+            except NothingToBoostError:  # The member is itself boosted, and is at chance.
+                continue
+            answers = trainer.answers(member)
+            if (error := rows.error(answers)) < rows.chance - _ROUNDING:
+                break
+        return member, answers, error
 
-    def _alpha(self, error: float, n_classes: int) -> float:
-        log_odds = math.log((1 - error) / max(error, _LEAST_ERROR))
-        return self.learning_rate * (
-            log_odds + math.log(n_classes - 1) if n_classes > 2 else log_odds / 2
+    def _is_reached(self, metrics: dict[str, float]) -> bool:
+        if self.target_error is None:
+            return False
+        return (
+            metrics.get("train/error", metrics.get("train/rmse", 0))
+            <= self.target_error + _ROUNDING
         )
-
-    def _check_settings(self) -> None:
-        settings.flag("resample", self.resample)
-        if not (settings.is_number(self.learning_rate) and 0 < self.learning_rate <= 1e6):
-            settings.refuse("learning_rate", self.learning_rate, "above 0 and at most a million")
-        target = self.target_error
-        if not (target is None or (settings.is_number(target) and 0 <= target <= 1)):
-            settings.refuse("target_error", target, "None or a number from 0 to 1")
 
     def _member_weights(self) -> Tensor:
         return self.alphas_
+
+
+@dataclass(eq=False, repr=False)
+class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
+    """Fits classifiers in turn, each to weights that stress the rows its forerunners got wrong.
+
+    Attributes
+    ----------
+    estimator_weights_ : ½ ln((1 - e) / e) for two classes; ln((1 - e) / e) + ln(K - 1) for K
+    estimator_errors_ : each member's weighted error e
+    normalizers_ : the sums Z that the weights were divided by; their product bounds training error
+    """
+
+    _sums_votes = True
+    _cuda_cells = DecisionStumpClassifier._cuda_cells
+
+    def decision_function(self, X: Any) -> Any:
+        """The weighted vote: Σ alpha h(x) with h = ±1, or for more classes one sum for each."""
+        return like_input(_decision(self._call(X, self._sum)), X)
+
+    def staged_decision_function(self, X: Any) -> Iterator[Any]:
+        return (like_input(_decision(sums), X) for sums in self._staged_sums(self._table(X)))
+
+    def _default_estimator(self) -> Any:
+        return DecisionStumpClassifier()
+
+    def _reweighting(self, data: Dataset) -> Reweighting:
+        return ClassReweighting(data)
+
+    def _tally(self, validation: Dataset) -> _Tally:
+        votes = self._sum(validation.table) if hasattr(self, "members_") else no_votes(validation)
+
+        def add(labels: Tensor, alphas: list[float]) -> Tensor:
+            add_votes(votes, labels, alphas[-1])
+            return self._finish(votes, len(alphas))
+
+        return add
+
+    def _scores(self, table: Table) -> Tensor:
+        return self._sum(table)  # Very light votes would all round to even odds.
 
     def _finish(self, sums: Tensor, size: int) -> Tensor:
         """The probabilities at which these votes would minimise the exponential loss."""
@@ -191,8 +248,46 @@ class AdaBoostClassifier(EnsembleClassifier):
         score = 2 * _decision(sums)
         return torch.stack([-score, score], dim=1).sigmoid()
 
-    def suits(self, n_columns: int, n_outputs: int) -> bool:
-        return self.alphas_.shape == (self.members_.size,) and self.alphas_.dtype == torch.float64
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class AdaBoostRegressor(Regressor, _AdaBoost):
+    """AdaBoost.R2. A row's loss is its share of the worst error, and members give a weighted median.
+
+    Parameters
+    ----------
+    loss : "linear", "square" or "exponential"
+    """
+
+    loss: str = "linear"
+
+    def _staged_outputs(self, table: Table) -> Iterator[Tensor]:
+        with self._threads():
+            outputs = self.members_.outputs(table)
+        return (weighted_median(outputs[:n], self.alphas_[:n]) for n in range(1, len(outputs) + 1))
+
+    def _default_estimator(self) -> Any:
+        return DecisionTreeRegressor(max_depth=3)
+
+    def _reweighting(self, data: Dataset) -> Reweighting:
+        return ValueReweighting(data, settings.choice("loss", self.loss, R2_LOSSES))
+
+    def _tally(self, validation: Dataset) -> _Tally:
+        outputs = list(self.members_.outputs(validation.table)) if hasattr(self, "members_") else []
+
+        def add(values: Tensor, alphas: list[float]) -> Tensor:
+            outputs.append(values)
+            return weighted_median(torch.stack(outputs), values.new_tensor(alphas))
+
+        return add
+
+    def _outputs(self, table: Table) -> Tensor:
+        def median(rows: Table) -> Tensor:
+            return weighted_median(self.members_.outputs(rows), self.alphas_)
+
+        if not isinstance(self.members_, TreeMembers):  # Others may need the caller's own rows.
+            return median(table)
+        cells = _MEDIAN_CELLS * table.n_columns // self.members_.size
+        return table.map_rows(lambda _, x: median(Table((x,), table.levels, table.device)), cells)
 
 
 def _decision(votes: Tensor) -> Tensor:

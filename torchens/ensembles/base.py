@@ -7,8 +7,9 @@ from torch import Tensor
 
 from torchens.core import settings
 from torchens.core.estimator import Array, Classifier, Estimator, like_input
+from torchens.core.metrics import score_outputs
 from torchens.data.table import Table
-from torchens.members.fitted import Members
+from torchens.members.fitted import Members, TreeMembers
 from torchens.monitor.run import Callback
 
 
@@ -16,7 +17,6 @@ class Ensemble(Estimator):
     """A weighted sum over members. A subclass says what the weights are and what the sum means."""
 
     members_: Members
-    n_estimators: int
     warm_start: bool
     _sums_votes: ClassVar[bool] = False
 
@@ -61,10 +61,23 @@ class Ensemble(Estimator):
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """Yield what `predict` would give with one member, with two, and so on."""
-        return (self._answer(self._finish(sums, size), X) for size, sums in self._stages(X))
+        return (self._answer(outputs, X) for outputs in self._staged_outputs(self._table(X)))
+
+    def staged_score(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[float]:
+        """Yield what `score` would give with one member, with two, and so on."""
+        data = self._read(X, y, sample_weight, self._fitted_like(), unseen_ok=True)
+        stages = self._staged_outputs(data.table.to(self._device()))
+        return (score_outputs(outputs, data.target, data.weights) for outputs in stages)
+
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        return self.members_.size > 0
+
+    def _trees(self) -> TreeMembers:
+        assert isinstance(self.members_, TreeMembers)
+        return self.members_
 
     def _member_weights(self) -> Tensor:
-        raise NotImplementedError
+        return self._trees().packed.values.new_ones(self.members_.size)
 
     def _finish(self, sums: Tensor, size: int) -> Tensor:
         """Outputs from the weighted sum over the first `size` members."""
@@ -76,21 +89,27 @@ class Ensemble(Estimator):
     def _outputs(self, table: Table) -> Tensor:
         return self._finish(self._sum(table), self.members_.size)
 
-    def _stages(self, X: Any) -> Iterator[tuple[int, Tensor]]:
-        table, sums = self._table(X), None
+    def _staged_outputs(self, table: Table) -> Iterator[Tensor]:
+        return (self._finish(sums, size) for size, sums in enumerate(self._staged_sums(table), 1))
+
+    def _staged_sums(self, table: Table) -> Iterator[Tensor]:
+        table, sums = (
+            table.for_rereading() if isinstance(self.members_, TreeMembers) else table,
+            None,
+        )
         for index in range(self.members_.size):
             with self._threads():
                 share = self._sum(table, slice(index, index + 1))
             sums = share if sums is None else sums + share
-            yield index + 1, sums
+            yield sums
 
     def _resumes(self) -> bool:
         return settings.flag("warm_start", self.warm_start) and self.__sklearn_is_fitted__()
 
-    def _new_members(self) -> range:
+    def _new_members(self, n_estimators: object) -> range:
         """The places that this fit is to fill."""
         present = self.members_.size if hasattr(self, "members_") else 0
-        wanted = settings.whole("n_estimators", self.n_estimators, 1)
+        wanted = settings.whole("n_estimators", n_estimators, 1)
         if wanted < present:
             settings.refuse("n_estimators", wanted, f"at least {present} for this warm_start")
         return range(present, wanted)
@@ -99,7 +118,7 @@ class Ensemble(Estimator):
 class EnsembleClassifier(Classifier, Ensemble):
     def staged_predict_proba(self, X: Any) -> Iterator[Any]:
         """Yield what `predict_proba` would give with one member, with two, and so on."""
-        return (like_input(self._finish(sums, size), X) for size, sums in self._stages(X))
+        return (like_input(outputs, X) for outputs in self._staged_outputs(self._table(X)))
 
 
 class _MemberList(Sequence[Any]):

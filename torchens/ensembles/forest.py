@@ -56,7 +56,7 @@ class _Forest(TreeSettings, Ensemble):
         return like_input(self._call(X, lambda table: self._trees().packed.leaves(table)), X)
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
-        places, sampler = self._new_members(), self._sampler(data)
+        places, sampler = self._new_members(self.n_estimators), self._sampler(data)
         earlier = self._trees() if places.start else None
         template = self._tree_class(**{f.name: getattr(self, f.name) for f in fields(TreeSettings)})
         trainer = template.trainer(data, self.seed_)
@@ -73,7 +73,7 @@ class _Forest(TreeSettings, Ensemble):
             for index, n_leaves in enumerate(trees.count_leaves().tolist()):
                 metrics, tree = {"tree/leaves": n_leaves}, slice(index, index + 1)
                 if out_of_bag is not None:
-                    out_of_bag.add(window(trees, tree), counts[index])
+                    out_of_bag.add(window(trees, tree), counts[index], trainer.rows)
                     metrics |= out_of_bag.metrics()
                 if validation is not None:
                     one = trees.values.new_ones(1)
@@ -90,13 +90,15 @@ class _Forest(TreeSettings, Ensemble):
                 break
 
         packed = trainer.pack(parts, None if earlier is None else earlier.packed)
-        self.members_ = TreeMembers.of(packed, template)
+        self.members_ = TreeMembers.of(packed, template, earlier)
         self._keep_out_of_bag(data, out_of_bag if self.oob_score else None)
 
     def _sampler(self, data: Dataset) -> Bootstrap | None:
         n_rows, wants_score = data.table.n_rows, settings.flag("oob_score", self.oob_score)
         if settings.flag("bootstrap", self.bootstrap):
             size = n_rows if self.max_samples is None else self.max_samples
+            if isinstance(size, float) and 1 < size < 2**30 / n_rows:
+                size = int(size * n_rows)
             return Bootstrap(
                 n_rows, settings.count_or_share("max_samples", size, n_rows), data.weights
             )
@@ -136,11 +138,12 @@ class _Forest(TreeSettings, Ensemble):
         self, trainer: TreeTrainer, sampler: Bootstrap, earlier: TreeMembers | None
     ) -> OutOfBag:
         """Trees of an earlier fit count only if it is known which of these rows they drew."""
-        out_of_bag = OutOfBag(trainer)
-        if earlier is not None and earlier.packed.maps.equals(trainer.maps):
+        out_of_bag = OutOfBag(trainer.data)
+        if earlier is not None:
+            table, trees = trainer.rows_for(earlier.packed), earlier.packed.trees
             for index in range(self.sampled_from_, earlier.size):
                 counts = sampler(self._keys(range(index, index + 1), trainer.data))
-                out_of_bag.add(window(earlier.packed.trees, slice(index, index + 1)), counts[0])
+                out_of_bag.add(window(trees, slice(index, index + 1)), counts[0], table)
         return out_of_bag
 
     def _keep_out_of_bag(self, data: Dataset, out_of_bag: OutOfBag | None) -> None:
@@ -158,13 +161,6 @@ class _Forest(TreeSettings, Ensemble):
         if not hasattr(self, "oob_outputs_"):
             raise AttributeError("Out-of-bag predictions need a fit with oob_score=True.")
         return self._squeeze(self.oob_outputs_).numpy(force=True)
-
-    def _trees(self) -> TreeMembers:
-        assert isinstance(self.members_, TreeMembers)
-        return self.members_
-
-    def _member_weights(self) -> Tensor:
-        return self._trees().packed.values.new_ones(self.members_.size)
 
     def _finish(self, sums: Tensor, size: int) -> Tensor:
         return sums / size

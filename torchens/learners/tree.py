@@ -28,6 +28,8 @@ class TreeSettings:
     criterion : "gini", "entropy" or "error"; for regression, "squared_error"
     max_depth : int, optional
         By default a tree grows until its leaves are pure.
+    max_leaf_nodes : int, optional
+        Grow best first, to this many leaves.
     min_samples_split, min_samples_leaf : int, or a share of the rows
         The fewest distinct rows in a node that is split, and in a leaf.
     max_features : int, share, "sqrt", "log2" or None for all
@@ -39,6 +41,7 @@ class TreeSettings:
     _: KW_ONLY
     criterion: str = "gini"
     max_depth: int | None = None
+    max_leaf_nodes: int | None = None
     min_samples_split: int | float = 2
     min_samples_leaf: int | float = 1
     max_features: int | float | str | None = None
@@ -51,27 +54,33 @@ class _DecisionTree(TreeSettings, TreeModel):
         rule = SplitRule(
             criteria[settings.choice("criterion", self.criterion, criteria)],
             data.n_classes,
-            self._features_per_split(data.table.n_columns),
+            features_per_split(self.max_features, data.table.n_columns),
             settings.count_or_share(
                 "min_samples_split", self.min_samples_split, n_rows, 2, up=True
             ),
             settings.count_or_share("min_samples_leaf", self.min_samples_leaf, n_rows, up=True),
         )
         depth = None if self.max_depth is None else settings.whole("max_depth", self.max_depth, 1)
+        leaves = (
+            0
+            if self.max_leaf_nodes is None
+            else settings.whole("max_leaf_nodes", self.max_leaf_nodes, 2)
+        )
         return Grower(
-            data, seed, rule, depth, settings.whole("max_bins", self.max_bins, 2, GAP_BIN)
+            data, seed, rule, depth, leaves, settings.whole("max_bins", self.max_bins, 2, GAP_BIN)
         )
 
-    def _features_per_split(self, n_columns: int) -> int:
-        if self.max_features is None:
-            return n_columns
-        if isinstance(self.max_features, str):
-            named = {"sqrt": math.isqrt(n_columns), "log2": max(1, n_columns.bit_length() - 1)}
-            return named[settings.choice("max_features", self.max_features, named)]
-        count = settings.count_or_share("max_features", self.max_features, n_columns)
-        if count > n_columns:
-            settings.refuse("max_features", count, f"at most the number of columns, {n_columns}")
-        return count
+
+def features_per_split(max_features: object, n_columns: int) -> int:
+    if max_features is None:
+        return n_columns
+    if isinstance(max_features, str):
+        named = {"sqrt": math.isqrt(n_columns), "log2": max(1, n_columns.bit_length() - 1)}
+        return named[settings.choice("max_features", max_features, named)]
+    count = settings.count_or_share("max_features", max_features, n_columns)
+    if count > n_columns:
+        settings.refuse("max_features", count, f"at most the number of columns, {n_columns}")
+    return count
 
 
 @dataclass(eq=False, repr=False)

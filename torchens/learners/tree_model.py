@@ -9,7 +9,7 @@ from torchens.core.estimator import Array, Estimator, like_input
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.monitor.run import Run
-from torchens.trees.packed import PackedTrees
+from torchens.trees.packed import PackedTrees, true_depth
 from torchens.trees.trainer import TreeTrainer
 
 
@@ -23,27 +23,23 @@ class TreeModel(Estimator):
 
     def predict_leaves(self, X: Any) -> Any:
         """A number for the leaf that each row reaches."""
-        return like_input(self._call(X, self.trees_.leaves)[:, 0], X)
+        return like_input(self._call(X, lambda table: self.trees_.leaves(table))[:, 0], X)
 
     def get_n_leaves(self) -> int:
         self._schema()
-        return int(self.trees_.trees.count_leaves()[0])
+        return int(self.trees_.trees.count_leaves().sum())
 
     def get_depth(self) -> int:
         """The most splits on the way to a leaf."""
-        if self.get_n_leaves() == 1:
-            return 0
-        links, depth = self.trees_.links, 0
-        nodes = links.new_zeros(1)
-        while len(nodes):
-            children = links[nodes].flatten()
-            nodes, depth = children[children >= 0], depth + 1
-        return depth
+        return 0 if self.get_n_leaves() == 1 else true_depth(self.trees_.trees)
 
     @property
     def feature_importances_(self) -> Array:
         self._schema()
         return self.trees_.importances(self.trees_.values.new_ones(1)).numpy(force=True)
+
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        return self.trees_.trees.n_members == 1
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         trainer = self.trainer(data, self.seed_)

@@ -7,9 +7,10 @@ import torch
 from sklearn.base import clone
 from torch import Tensor
 
+from torchens.core import threads
 from torchens.core.component import Component
 from torchens.core.description import describe
-from torchens.core.estimator import Estimator
+from torchens.core.estimator import Classifier, Estimator
 from torchens.data.table import Table
 from torchens.learners.tree_model import TreeModel
 from torchens.trees.packed import PackedTrees
@@ -35,17 +36,19 @@ class TreeMembers(Component):
     """Stumps or trees, packed together. A single one is made on request, as a view."""
 
     packed: PackedTrees
-    template: TreeModel
+    templates: list[tuple[int, TreeModel]]  # Each made the members from that index on.
 
     @classmethod
-    def of(cls, packed: PackedTrees, template: TreeModel) -> Self:
-        members = cls()
-        members.packed, members.template = packed, clone(template)
+    def of(cls, packed: PackedTrees, template: TreeModel, earlier: "TreeMembers | None") -> Self:
+        members, latest = cls(), (0 if earlier is None else earlier.size, clone(template))
+        members.packed, members.templates = packed, [] if earlier is None else earlier.templates
+        if not members.templates or describe(members.templates[-1][1]) != describe(template):
+            members.templates = [*members.templates, latest]
         return members
 
     @property
     def size(self) -> int:
-        return self.packed.trees.n_trees
+        return self.packed.trees.n_members
 
     def total(self, table: Table, weights: Tensor, vote: bool, span: slice) -> Tensor:
         return self.packed.total(table, weights, vote, span)
@@ -57,10 +60,15 @@ class TreeMembers(Component):
         return self.packed.importances(weights)
 
     def estimator(self, index: int, owner: Estimator) -> TreeModel:
-        tree: TreeModel = clone(self.template)
-        shared = {"schema_", "classes_", "n_classes_", "n_outputs_", "target_name_"}
-        state = {name: value for name, value in vars(owner).items() if name in shared}
-        tree._replace_fitted_state({**state, "trees_": self.packed.select(slice(index, index + 1))})
+        tree: TreeModel = clone([made for first, made in self.templates if first <= index][-1])
+        state: dict[str, Any] = {"schema_": owner.schema_, "target_name_": owner.target_name_}
+        if isinstance(tree, Classifier):
+            state |= {"classes_": owner.classes_, "n_classes_": owner.n_classes_}
+        else:
+            state["n_outputs_"] = self.packed.n_groups * self.packed.values.shape[1]
+        tree._replace_fitted_state(
+            {**state, "history_": {}, "trees_": self.packed.select(slice(index, index + 1))}
+        )
         return tree.eval()
 
 
@@ -99,7 +107,8 @@ class ModuleMembers(Component):
             member.model if isinstance(member, Foreign) else member for member in self.members
         ]
         shares = np.array([model.feature_importances_ for model in models], np.float64)
-        return weights @ torch.from_numpy(shares).to(weights.device) / weights.sum()
+        sums = weights @ torch.from_numpy(shares).to(weights.device)
+        return sums / sums.sum().clamp(min=1e-300)
 
     def estimator(self, index: int, owner: Estimator) -> Any:
         member = self.members[index]
@@ -107,29 +116,38 @@ class ModuleMembers(Component):
 
 
 class Foreign(Component):
-    """A fitted classifier from another library. It is shown rows of the caller's own table."""
+    """A fitted estimator from another library. It is shown rows of the caller's own table."""
 
     @classmethod
     def _setting_names(cls) -> set[str]:
         return {"model"}
 
     @classmethod
-    def of(cls, model: Any, seen: Tensor, n_classes: int) -> Self:
-        """`model` knows the classes `seen`, coded from 0."""
+    def of(cls, model: Any, seen: Tensor | None, n_classes: int) -> Self:
+        """A classifier knows the classes `seen`, coded from 0."""
         foreign = cls()
         foreign.model, foreign.seen, foreign.n_classes_ = model, seen, n_classes
         return foreign
 
     def class_codes(self, table: Table) -> Tensor:
-        codes = np.asarray(self.model.predict(rows_for_foreign(table))).reshape(-1)
-        return self.seen[torch.from_numpy(codes.astype(np.int64)).to(self.seen.device)]
+        return self.seen[self._ask("predict", table).long().view(-1)]
 
     def _outputs(self, table: Table) -> Tensor:
+        if self.seen is None:
+            return self._ask("predict", table).view(table.n_rows, -1)
         if not hasattr(self.model, "predict_proba"):
             return torch.nn.functional.one_hot(self.class_codes(table), self.n_classes_).double()
-        known = np.array(self.model.predict_proba(rows_for_foreign(table)), np.float64)
-        outputs = self.seen.new_zeros(table.n_rows, self.n_classes_, dtype=torch.float64)
-        return outputs.index_copy_(1, self.seen, torch.from_numpy(known).to(self.seen.device))
+        known = self._ask("predict_proba", table)
+        return known.new_zeros(len(known), self.n_classes_).index_copy_(1, self.seen, known)
+
+    def _ask(self, method: str, table: Table) -> Tensor:
+        if torch.compiler.is_exporting():
+            raise TypeError(
+                f"{type(self.model).__name__} is not made of tensors, so it cannot be exported."
+            )
+        with threads.released():
+            answer = getattr(self.model, method)(rows_for_foreign(table))
+        return torch.from_numpy(np.array(answer, np.float64, order="C")).to(table.device)
 
     def get_extra_state(self) -> NoReturn:
         describe(self.model)

@@ -1,5 +1,6 @@
-"""Fitting classifiers to row weights one at a time, whatever kind of estimator they are."""
+"""Fitting members to row weights one at a time, whatever kind of estimator they are."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -10,14 +11,14 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor, nn
 
+from torchens.core import threads
 from torchens.core.estimator import Estimator
-from torchens.core.metrics import top_class
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.learners.tree_model import TreeModel
 from torchens.members.fitted import Foreign, Members, ModuleMembers, TreeMembers, rows_for_foreign
 from torchens.trees.layout import Trees
-from torchens.trees.packed import sum_trees
+from torchens.trees.packed import answers_of, window
 
 
 class MemberTrainer[M](Protocol):
@@ -26,11 +27,11 @@ class MemberTrainer[M](Protocol):
     def fit(self, weights: Tensor, key: int) -> M:
         """A member for float weights, or for int32 counts of how often each row was drawn."""
 
-    def labels(self, member: M, table: Table | None = None) -> Tensor:
-        """The class code that a member gives each row of a table; by default the training rows."""
+    def answers(self, member: M, table: Table | None = None) -> Tensor:
+        """A member's class codes, or (rows, outputs) values; by default for the training rows."""
 
-    def earlier_labels(self, earlier: Any, index: int) -> Tensor:
-        """The same on the training rows, for one of the members of an earlier fit."""
+    def earlier_answers(self, earlier: Any) -> Iterator[Tensor]:
+        """The same on the training rows, for each member of an earlier fit."""
 
     def pack(self, members: list[M], earlier: Any) -> Members:
         """The members as one module, after those of an earlier fit if there are any."""
@@ -42,8 +43,11 @@ def member_trainer(template: Any, data: Dataset, seed: int, earlier: Any) -> Mem
     ):
         kind = "a module without them" if isinstance(template, nn.Module) else repr(template)
         raise TypeError(f"estimator must be an object with `fit` and `predict`, but it is {kind}.")
-    if hasattr(template, "__sklearn_tags__") and get_tags(template).estimator_type == "regressor":
-        raise TypeError(f"estimator must be a classifier, but {template!r} is a regressor.")
+    wanted, other = ("classifier", "regressor")[:: 1 if data.n_classes else -1]
+    if hasattr(template, "__sklearn_tags__") and get_tags(template).estimator_type == other:
+        raise TypeError(f"estimator must be a {wanted}, but {template!r} is a {other}.")
+    if isinstance(template, Estimator) and template.categorical_features is not None:
+        raise ValueError("Columns are read once: give categorical_features to the ensemble itself.")
     if earlier is not None and isinstance(earlier, TreeMembers) != isinstance(template, TreeModel):
         raise ValueError("warm_start cannot mix our trees with another kind of estimator.")
     return (TreeTraining if isinstance(template, TreeModel) else LoopTraining)(template, data, seed)
@@ -60,22 +64,18 @@ class TreeTraining:
     def fit(self, weights: Tensor, key: int) -> Trees:
         return self.trainer.grow(weights[None], weights.new_full((1,), key, dtype=torch.int64))
 
-    def labels(self, member: Trees, table: Table | None = None) -> Tensor:
+    def answers(self, member: Trees, table: Table | None = None) -> Tensor:
         if table is None:
-            return self.trainer.training_labels(member)
-        return top_class(
-            sum_trees(member, table, member.values.new_ones(1), maps=self.trainer.maps)
-        )
+            return self.trainer.training_answers(member)
+        return answers_of(member, table, self.trainer.maps)
 
-    def earlier_labels(self, earlier: TreeMembers, index: int) -> Tensor:
-        tree = earlier.packed.select(slice(index, index + 1))
-        if tree.maps.equals(self.trainer.maps):  # The same rows, so they are read out of fold.
-            return self.labels(tree.trees)
-        return top_class(tree.outputs(self.trainer.data.table)[0])
+    def earlier_answers(self, earlier: TreeMembers) -> Iterator[Tensor]:
+        table, trees = self.trainer.rows_for(earlier.packed), earlier.packed.trees
+        return (answers_of(window(trees, slice(i, i + 1)), table) for i in range(earlier.size))
 
     def pack(self, members: list[Trees], earlier: TreeMembers | None) -> TreeMembers:
         packed = self.trainer.pack(members, None if earlier is None else earlier.packed)
-        return TreeMembers.of(packed, self.template)
+        return TreeMembers.of(packed, self.template, earlier)
 
 
 class LoopTraining:
@@ -97,24 +97,30 @@ class LoopTraining:
         if isinstance(member, Estimator):
             return member.set_params(log_dir=None, verbose=False).fit_dataset(data)
 
-        seen, codes = data.target.unique(return_inverse=True)
-        if len(seen) == 1:  # Many libraries refuse a single class.
-            member = _OneClass()
+        seen, y = data.target.unique(return_inverse=True) if data.n_classes else (None, data.target)
+        if seen is not None and len(seen) == 1:  # Many libraries refuse a single class.
+            member = _OneClass(data.table.n_columns)
         extra = {} if data.weights is None else {"sample_weight": data.weights.numpy(force=True)}
-        member.fit(rows_for_foreign(data.table), codes.numpy(force=True), **extra)
+        with threads.released():
+            y = y if data.n_classes else y.squeeze(1)
+            member.fit(rows_for_foreign(data.table), y.numpy(force=True), **extra)
         return Foreign.of(member, seen, data.n_classes)
 
-    def labels(self, member: Estimator | Foreign, table: Table | None = None) -> Tensor:
-        return member.class_codes(self.data.table if table is None else table)
+    def answers(self, member: Any, table: Table | None = None) -> Tensor:
+        table = self.data.table if table is None else table
+        return member.class_codes(table) if self.data.n_classes else member._outputs(table)
 
-    def earlier_labels(self, earlier: ModuleMembers, index: int) -> Tensor:
-        return self.labels(earlier.members[index])
+    def earlier_answers(self, earlier: ModuleMembers) -> Iterator[Tensor]:
+        return map(self.answers, earlier.members)
 
     def pack(self, members: list[Any], earlier: ModuleMembers | None) -> ModuleMembers:
         return ModuleMembers.of(members if earlier is None else earlier.members + members)
 
 
 class _OneClass:
+    def __init__(self, n_columns: int) -> None:
+        self.feature_importances_ = np.zeros(n_columns)
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> None:
         """There is nothing to learn."""
 

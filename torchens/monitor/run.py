@@ -3,8 +3,9 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -32,21 +33,28 @@ class Run(ExitStack):
         super().__init__()
         self.history = {metric: list(values) for metric, values in (history or {}).items()}
         self.step = max(map(len, self.history.values()), default=0)
+        self.interruption: KeyboardInterrupt | None = None
         self.log_path: str | None = None
         self._name, self._verbose, self._callbacks = name, verbose, callbacks
         self._bar: Any = None
-        self._writer = None
-        if log_dir is not None:
-            from torchens.dashboard.writer import EventWriter
-
-            self._writer = EventWriter(log_dir, name)
-            self.callback(self._writer.close)
-            self.log_path = str(self._writer.folder)
+        self._log_dir = log_dir
 
     @property
     def is_watched(self) -> bool:
         """Whether anyone follows the fit live, so that costly metrics are worth their time."""
-        return self._writer is not None or bool(self._callbacks)
+        return self._log_dir is not None or bool(self._callbacks)
+
+    @cached_property
+    def _writer(self) -> Any:
+        """Made when first needed, so that a refused setting leaves no empty run."""
+        if self._log_dir is None:
+            return None
+        from torchens.dashboard.writer import EventWriter
+
+        writer = EventWriter(self._log_dir, self._name)
+        self.callback(writer.close)
+        self.log_path = str(writer.folder)
+        return writer
 
     def expect(self, last_step: int) -> None:
         """Say where the fit will end, unless it stops early."""
@@ -55,8 +63,37 @@ class Run(ExitStack):
             from tqdm.auto import tqdm
 
             delay = _PROGRESS_DELAY if is_auto else 0
-            bar = tqdm(desc=self._name, initial=self.step, total=last_step, delay=delay)
+            if self._bar is not None:
+                self._bar.close()
+            bar = tqdm(
+                desc=self._name,
+                initial=self.step if self._bar is None else 0,
+                total=last_step,
+                delay=delay,
+            )
             self._bar = self.enter_context(bar)
+
+    def resume_at(self, step: int) -> None:
+        """Go on from a model of this size, which early stopping may have left out of step."""
+        self.step = step
+        self.history = {k: (v + [math.nan] * step)[:step] for k, v in self.history.items()}
+
+    @contextmanager
+    def keeping_progress(self) -> Iterator[None]:
+        """Hold a Ctrl-C back until the fit has kept what it finished."""
+        try:
+            yield
+        except KeyboardInterrupt as interruption:
+            self.interruption = interruption
+
+    def log_aside(self, name: str, value: float) -> None:
+        """Extend a curve that has steps of its own, such as a refit's. No callback sees it."""
+        values = self.history.setdefault(name, [])
+        values.append(value)
+        if self._writer is not None:
+            self._writer.scalars(len(values), {name: value})
+        if self._bar is not None:
+            self._bar.update()
 
     def log(self, metrics: dict[str, float]) -> bool:
         """Report the next step. True if a callback asks to stop after it."""

@@ -10,7 +10,7 @@ from torchens.core import threads
 from torchens.data.table import CPU, Table
 from torchens.trees.columns import Columns, ends_of_runs, read_columns, sort_columns
 from torchens.trees.engines import Engine
-from torchens.trees.layout import GAP_BIN, Bins
+from torchens.trees.layout import GAP_BIN, GAPS_RIGHT, SUBSET, SparseBins
 from torchens.trees.quantise import whole_weights
 
 _TAIL_CUTS = 4
@@ -24,44 +24,67 @@ class BinRanges(NamedTuple):
     starts: Tensor  # (features + 1,) int64
 
 
-def bin_table(
-    table: Table, used: Tensor, weights: Tensor | None, max_bins: int, engine: Engine
-) -> tuple[Bins, BinRanges]:
-    """Bin the columns that the host mask `used` picks. Categories are their own bins."""
-    device, n_rows = table.device, table.n_rows
-    levels = torch.tensor(table.levels, device=CPU)
-    feature_of = (used.cumsum(0) - 1).to(device)
-    by_column = torch.empty(int(used.sum()), n_rows, dtype=torch.uint8, device=device)
-    n_bins = levels[used].to(device)
-    is_subset = n_bins > 0
-    masses = None if weights is None else whole_weights(weights, bits=40)
+class BinnedTable:
+    """The columns that the host mask `used` picks, as features of one byte a cell."""
 
-    for column in (used & (levels > 0)).nonzero()[:, 0].tolist():
-        by_column[feature_of[column]] = table.column(column).nan_to_num(GAP_BIN).to(torch.uint8)
+    def __init__(
+        self, table: Table, used: Tensor, weights: Tensor | None, max_bins: int, engine: Engine
+    ) -> None:
+        device, n_rows, levels = table.device, table.n_rows, torch.tensor(table.levels, device=CPU)
+        is_dense = ~table.sparse_columns()[used].to(device)
+        feature_of, n_bins = (used.cumsum(0) - 1).to(device), levels[used].to(device)
+        place, is_subset = (is_dense.cumsum(0) * is_dense) - 1, n_bins > 0
+        dense = torch.empty(int(is_dense.sum()), n_rows, dtype=torch.uint8, device=device)
+        common, sizes = dense.new_zeros(len(place)), place.new_zeros(len(place) + 1)
+        masses = None if weights is None else whole_weights(weights, bits=40)
+        for column in (used & (levels > 0)).nonzero()[:, 0].tolist():  # Each is its own bin.
+            dense[place[feature_of[column]]] = table.column(column).nan_to_num(GAP_BIN).byte()
 
-    def bin_columns(chunk: tuple[Tensor, Columns]) -> BinRanges:
-        features, columns = feature_of[chunk[0].to(device)], chunk[1]
-        ordered = sort_columns(columns, engine, with_rows=masses is not None)
-        ranges = _find_ranges(*_distinct_values(ordered, masses, n_rows), max_bins)
-        codes = engine.find_bins(columns.values, columns.starts, ranges.highest, ranges.starts)
-        if columns.rows is None:
-            by_column[features] = codes.view(-1, n_rows)
-        else:
-            by_column[features] = codes[columns.starts[:-1], None]
-            stored = columns.rows < n_rows
-            by_column[features[columns.owners()[stored]], columns.rows[stored]] = codes[stored]
-        n_bins[features] = ranges.starts.diff()
-        return ranges
+        def bin_columns(chunk: tuple[Tensor, Columns]) -> tuple[Tensor, ...]:
+            features, columns = feature_of[chunk[0].to(device)], chunk[1]
+            ordered = sort_columns(columns, engine, with_rows=masses is not None)
+            ranges = _find_ranges(*_distinct_values(ordered, masses, n_rows), max_bins)
+            codes = engine.find_bins(columns.values, columns.starts, ranges.highest, ranges.starts)
+            n_bins[features] = ranges.starts.diff()
+            if columns.rows is None:
+                dense.index_copy_(0, place[features], codes.view(-1, n_rows))
+                return ranges.lowest, ranges.highest, *nothing[2:]
+            zeros = codes[columns.starts[:-1]].minimum((n_bins[features] - 1).clamp(min=0).byte())
+            is_listed = (codes != zeros[columns.owners()]) & (columns.rows < n_rows)
+            listed = is_listed.nonzero()[:, 0]
+            common[features] = zeros
+            sizes[features + 1] = torch.searchsorted(listed, columns.starts).diff()
+            return ranges.lowest, ranges.highest, columns.rows[listed].int(), codes[listed]
 
-    chunks = read_columns(table, used & (levels == 0), engine.chunk_cells)
-    parts = list(threads.stream(bin_columns, chunks))
-    none = torch.zeros(1, dtype=torch.float64, device=device)  # Keeps every lookup in range.
-    ranges = BinRanges(
-        torch.cat([*(part.lowest for part in parts), none]),
-        torch.cat([*(part.highest for part in parts), none]),
-        torch.cat([n_bins.new_zeros(1), (n_bins * ~is_subset).cumsum(0)]),
-    )
-    return Bins(engine.transpose(by_column), by_column, n_bins, is_subset), ranges
+        zero = torch.zeros(1, dtype=torch.float64, device=device)  # Keeps every lookup in range.
+        nothing = zero, zero, zero[:0].int(), zero[:0].byte()
+        chunks = read_columns(table, used & (levels == 0), engine.chunk_cells)
+        parts = zip(*threads.stream(bin_columns, chunks), nothing, strict=True)
+        lowest, highest, rows, codes = map(torch.cat, parts)
+        starts = torch.cat([n_bins.new_zeros(1), (n_bins * ~is_subset).cumsum(0)])
+        self.ranges = BinRanges(lowest, highest, starts)
+        self.bins = SparseBins(
+            dense, place, common, sizes.cumsum(0), rows, codes, n_bins, is_subset
+        )
+        self.columns = used.nonzero()[:, 0].to(device, torch.int32)
+
+    def decode(self, tests: Tensor) -> dict[str, Tensor]:
+        """The `feature`, `threshold` and `flags` of Trees, from (nodes, 4) tests on bins."""
+        feature, low, high, gaps_right = tests.unbind(1)
+        parts_gaps = high == GAP_BIN  # From all values; or nothing, in a tree that never split.
+        is_subset = self.bins.is_subset.index_select(0, feature) & ~parts_gaps
+        first_bin, has_values = (
+            self.ranges.starts.index_select(0, feature),
+            ~is_subset & ~parts_gaps,
+        )
+        below = self.ranges.highest.index_select(0, (first_bin + low) * has_values)
+        above = self.ranges.lowest.index_select(0, (first_bin + high) * has_values)
+        threshold = torch.where(is_subset, low.double(), midpoint(below, above))
+        return {
+            "feature": self.columns.index_select(0, feature),
+            "threshold": threshold.masked_fill_(parts_gaps, torch.inf),
+            "flags": gaps_right.byte() * GAPS_RIGHT + is_subset.byte() * SUBSET,
+        }
 
 
 def midpoint(low: Tensor, high: Tensor) -> Tensor:
@@ -109,9 +132,10 @@ def _find_ranges(values: Tensor, mass: Tensor, starts: Tensor, max_bins: int) ->
     # leaves the other bins to the rare values.
     for _ in range(8):
         cap = spread(2 * _sum_runs(mass, starts) // max_bins + 1)
-        if not (mass > 2 * cap).any():
+        is_heavy = mass > 2 * cap
+        if not is_heavy.any():
             break
-        mass = mass.minimum(cap)
+        mass = torch.where(spread(_sum_runs(is_heavy.long(), starts) > 0), mass.minimum(cap), mass)
     mass = torch.where(values.isinf(), cap, mass)
 
     doubled_centres = 2 * mass.cumsum(0) - mass

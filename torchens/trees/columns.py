@@ -44,7 +44,7 @@ def sort_columns(columns: Columns, engine: Engine, *, with_rows: bool) -> Column
     """Each column in ascending order, gaps last. A sparse column always keeps its rows."""
     values, starts, rows, _ = columns
     if rows is not None:
-        order = values.argsort(stable=True)
+        order = engine.argsort(values[None])[0]
         order = order[columns.owners()[order].argsort(stable=True)]
         return Columns(values[order], starts, rows[order], is_sparse=True)
     matrix = values.view(len(starts) - 1, -1)

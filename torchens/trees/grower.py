@@ -1,69 +1,68 @@
-"""The grower: one loop over a frontier of open nodes, for one tree or a batch, on any engine."""
+"""Growing classification and regression trees, one or a batch, on any engine."""
 
 import torch
 from torch import Tensor
 
 from torchens.data.dataset import Dataset
 from torchens.trees import rules
-from torchens.trees.binning import bin_table, midpoint
-from torchens.trees.layout import GAP_BIN, GAPS_RIGHT, HIGH, SUBSET, Growth, SplitRule, Trees
+from torchens.trees.binning import BinnedTable
+from torchens.trees.frontier import feature_orders, grow_frontier
+from torchens.trees.layout import GAP_BIN, HIGH, Bins, Growth, SplitRule, Trees
+from torchens.trees.packed import join, true_depth
 from torchens.trees.quantise import whole_weights
 from torchens.trees.trainer import TreeTrainer
-
-_ORDER_CELLS = 1 << 12
-_ORDER_STREAM = -1  # Trees have the streams from 0.
 
 
 class Grower(TreeTrainer):
     def __init__(
-        self, data: Dataset, seed: int, rule: SplitRule, max_depth: int | None, max_bins: int
+        self,
+        data: Dataset,
+        seed: int,
+        rule: SplitRule,
+        max_depth: int | None,
+        max_leaves: int,
+        max_bins: int,
     ) -> None:
         super().__init__(data, seed)
         device, self.rule, self.max_depth = data.table.device, rule, max_depth
-        self.bins, self.ranges = bin_table(
-            self.table, self.used, data.weights, max_bins, self.engine
-        )
-        self.columns = self.used.nonzero()[:, 0].to(device, torch.int32)
+        self.max_leaves = max_leaves
+        self.binned = BinnedTable(self.table, self.used, data.weights, max_bins, self.engine)
+        bins, n_features = self.binned.bins, len(self.binned.columns)
+        by_column = bins.by_column()
+        self.bins = Bins(self.engine.transpose(by_column), by_column, bins.n_bins, bins.is_subset)
+        self.feature_orders = feature_orders(seed, n_features, device)
         if rule.max_features == data.table.n_columns:  # All, though some became several.
-            self.rule = rule._replace(max_features=len(self.columns))
-
-        n_orders = max(16, _ORDER_CELLS // len(self.columns))
-        cells = torch.arange(n_orders * len(self.columns), device=device).view(n_orders, -1)
-        self.feature_orders = rules.draw(rules.draw(seed, _ORDER_STREAM), cells).argsort(1).int()
+            self.rule = rule._replace(max_features=n_features)
 
         if data.n_classes:
             self.labels, self.unit = data.target.int(), data.target.new_ones(1).double()
             self.targets = self.unit.new_empty(0, 0)
         else:  # Targets near 1 keep their squares finite; a power of two changes no digit.
             self.unit = rules.power_of_two(rules.exponent(data.target.abs().max()).clamp(max=1023))
-            self.labels, self.targets = self.columns[:0], data.target / self.unit
+            self.labels, self.targets = self.binned.columns[:0], data.target / self.unit
 
     def grow(self, weights: Tensor, keys: Tensor) -> Trees:
+        if self.max_leaves and len(keys) > 1:  # Best-first growth ranks the nodes of one tree.
+            return join(list(map(self.grow, weights.split(1), keys.split(1))))
         growth = self._plant(weights)
         starts, stops = growth.tree_starts[:-1], growth.tree_starts[1:]
         trees = torch.arange(len(keys), device=keys.device)
         frontier = torch.stack([starts, stops, trees, 2 * starts, keys], dim=1)
-        splitter, depth = self.engine.start(growth), 0
-        while True:
-            splits = splitter.best_splits(frontier, may_split=depth != self.max_depth)
-            frontier = splitter.open_children(frontier, splits)
-            if len(frontier) == 0:
-                return self._harvest(growth, weights, depth)
-            depth += 1
+        depth = grow_frontier(self.engine.start(growth), frontier, self.max_depth, self.max_leaves)
+        trees = self._harvest(growth, weights, depth)
+        return trees._replace(depth=true_depth(trees)) if self.max_leaves else trees
 
     def _plant(self, weights: Tensor) -> Growth:
         counts = whole_weights(weights, bits=30).int() if weights.is_floating_point() else weights
         samples, starts = self.engine.list_samples(counts)
         growth = Growth(
-            *(
-                self.bins,
-                self.rule,
-                self.labels,
-                self.targets,
-                self.feature_orders,
-                samples,
-                starts,
-            ),
+            self.bins,
+            self.rule,
+            self.labels,
+            self.targets,
+            self.feature_orders,
+            samples,
+            starts,
             n_nodes=starts.new_zeros(len(weights)),
             tests=starts.new_empty(len(samples), 4),
             gains=self.unit.new_empty(len(samples)),
@@ -91,25 +90,17 @@ class Grower(TreeTrainer):
         links.view(-1)[mixed] = ~(n_classes + number).int()
         values = self._leaf_values(growth, firsts, owner, weights)
 
-        feature, low, high, gaps_right = growth.tests.index_select(0, nodes).unbind(1)
-        is_subset, first_bin = self.bins.is_subset[feature], self.ranges.starts[feature]
-        has_values = ~is_subset & (high != GAP_BIN)  # Or else only gaps go right.
-        below = self.ranges.highest[(first_bin + low) * has_values]
-        above = self.ranges.lowest[(first_bin + high) * has_values]
-        threshold = torch.where(has_values, midpoint(below, above), torch.inf)
-        is_subset &= high != GAP_BIN  # The one node of a tree that never split is ordered.
         gains = gains.clamp(min=0)
         tree_gains = torch.segment_reduce(gains, "sum", offsets=node_starts, unsafe=True)
         return Trees(
             node_starts=node_starts,
             value_starts=value_starts,
-            feature=self.columns[feature],
-            threshold=torch.where(is_subset, low.double(), threshold),
-            flags=(gaps_right * GAPS_RIGHT + is_subset * SUBSET).byte(),
+            **self.binned.decode(growth.tests.index_select(0, nodes)),
             links=links,
             gain=(gains / tree_gains[tree]).nan_to_num_(0.0).float(),
             values=values,
             n_classes=n_classes,
+            n_groups=1,
             has_subsets=self.has_subsets,
             depth=max(depth, 1),
         )
@@ -122,7 +113,7 @@ class Grower(TreeTrainer):
         leaf, slots = _runs(firsts, growth.leaf_stops[firsts] - firsts)
         rows, weight = growth.samples.index_select(0, slots).unbind(1)
         if weights.is_floating_point():
-            weight = weights[owner[leaf], rows] / weights.max()
+            weight = (weights[owner[leaf], rows] / weights.max()).clamp_(min=1e-290)
         totals = self.unit.new_zeros(n_leaves).index_add_(0, leaf, weight.double())[:, None]
         if n_classes:
             sums = self.unit.new_zeros(n_leaves * n_classes)

@@ -5,6 +5,7 @@ Each record holds tensors. The numba engine fills the same records with NumPy vi
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 GAP_BIN = 255
@@ -27,15 +28,21 @@ class Trees(NamedTuple):
     threshold: Tensor  # (nodes,) float64
     flags: Tensor  # (nodes,) uint8
     links: Tensor  # (nodes, 2) int32: left and right, always to a later node or a leaf
-    gain: Tensor  # (nodes,) float32: its share of the fall in impurity over its tree
+    gain: Tensor  # (nodes,) float32: its fall in impurity or loss, on a scale of the model's own
     values: Tensor  # (values, outputs) float64
     n_classes: int  # 0 for regression
+    n_groups: int  # Tree t gives the outputs of group t % n_groups; the groups lie side by side.
     has_subsets: bool  # Whether any node may be a SUBSET; walks are quicker if none is.
     depth: int  # No path has more splits than this.
 
     @property
     def n_trees(self) -> int:
         return self.node_starts.shape[0] - 1
+
+    @property
+    def n_members(self) -> int:
+        """A member is one tree of each group."""
+        return self.n_trees // self.n_groups
 
     def count_leaves(self) -> Tensor:
         """For each tree. One that never split has one node, which sends every row left."""
@@ -109,3 +116,69 @@ class Cuts(NamedTuple):
     neighbours: Tensor  # (batch, 2) int64: entries on either side; the right one may be -1
     gaps_right: Tensor  # (batch,) bool
     sides: Tensor  # (batch, 3, classes) int64: class weights on the left, the right and in gaps
+
+
+class SparseBins(NamedTuple):
+    """Binned columns, of which those that came sparse stay so."""
+
+    dense: Tensor  # (dense features, rows) uint8
+    place: Tensor  # (features,) int64: a feature's row of `dense`, or -1
+    common: Tensor  # (features,) uint8: the bin of a sparse feature's zeros; 0 for the others
+    starts: Tensor  # (features + 1,) int64 into `rows` and `codes`
+    rows: Tensor  # (entries,) int32: where a sparse feature is not in its common bin
+    codes: Tensor  # (entries,) uint8
+    n_bins: Tensor  # (features,) int64, not counting GAP_BIN
+    is_subset: Tensor  # (features,) bool
+
+    def by_column(self) -> Tensor:
+        """Every cell, as (features, rows) uint8."""
+        if len(self.dense) == len(self.place):
+            return self.dense
+        codes = self.common[:, None].repeat(1, self.dense.shape[1])
+        codes[self.place >= 0] = self.dense
+        codes[torch.repeat_interleave(self.starts.diff()), self.rows] = self.codes
+        return codes
+
+
+class NewtonRule(NamedTuple):
+    """How boosted trees are grown."""
+
+    learning_rate: float
+    l2: float
+    max_step: float  # Before the learning rate.
+    max_depth: int
+    max_leaves: int  # Grow best first to this many; or 0, to open every node down to max_depth.
+    min_samples_leaf: int
+    max_features: int
+    sample_below: int  # A row is used if its 32-bit draw is below this.
+    smoothing: float  # For the order of categories, as a share of the root's Hessian.
+    monotone: Tensor  # (features,) int64 signs; empty without constraints
+    groups: Tensor  # (features, words) int64: the bits of the groups that a feature may join
+
+
+class Boosting(NamedTuple):
+    """A model being boosted. Trees are written to the `slot` of a round, to be packed later.
+
+    A round has one tree for each output, or one with vector leaves.
+    """
+
+    rule: NewtonRule
+    loss: int
+    unit: float  # Gradients are stored divided by this, to suit float32.
+    has_counts: bool  # Whether a row count follows the words. If not, Hessians serve.
+    has_repeats: bool  # Whether the weights are whole, and act exactly as repeated rows.
+    feature_orders: Tensor  # (orders, features) int32
+    labels: Tensor  # (rows,) int64; empty for regression
+    targets: Tensor  # (outputs, rows) float64; empty for classification
+    weights: Tensor  # (rows,) float32; 0 for a row that is not trained on
+    held_weights: Tensor  # (rows,) float32, for the held-out loss; empty if none is held out
+    raw: Tensor  # (outputs, rows) float64
+    gradients: Tensor  # (outputs, rows) float32, unweighted
+    hessians: Tensor
+    leaf_of: Tensor  # (trees, rows) int32: in the latest round
+    bounds: Tensor  # (trees, leaves, 2) float64: what monotonic constraints allow those leaves
+    shapes: Tensor  # (slots, trees, 2) int64: the number of nodes, and the depth
+    tests: Tensor  # (slots, trees, nodes, 4) int64, as in Growth
+    gains: Tensor  # (slots, trees, nodes) float64
+    links: Tensor  # (slots, trees, nodes, 2) int32, as in Trees
+    values: Tensor  # (slots, trees, nodes + 1, outputs of a tree) float64

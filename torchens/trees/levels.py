@@ -28,8 +28,9 @@ class LevelMaps(NamedTuple):
     starts: Tensor  # (derived + 1,) int64
     numbers: Tensor  # (entries,) float64: one for each category, then one for a gap
 
-    def equals(self, other: "LevelMaps") -> bool:
-        return all(map(torch.equal, self, other))
+    def ends_with(self, other: "LevelMaps") -> bool:
+        pairs = (self.source, other.source), (self.numbers, other.numbers)
+        return all(torch.equal(mine[max(0, len(mine) - len(end)) :], end) for mine, end in pairs)
 
     def then(self, other: "LevelMaps") -> "LevelMaps":
         starts = torch.cat([self.starts, other.starts[1:] + len(self.numbers)])
@@ -54,10 +55,15 @@ class TreeInput(NamedTuple):
     maps: LevelMaps
 
 
-def prepare_input(data: Dataset, seed: int) -> TreeInput:
-    table, device = data.table, data.table.device
+def crowded_columns(table: Table) -> list[int]:
     most = min(MAX_SUBSET_LEVELS, max(_ALWAYS_SUBSET, table.n_rows // _ROWS_PER_LEVEL))
-    crowded = [column for column, levels in enumerate(table.levels) if levels > most]
+    return [column for column, levels in enumerate(table.levels) if levels > most]
+
+
+def prepare_input(data: Dataset, seed: int) -> TreeInput:
+    """A row of weight zero gets statistics, and its own label goes into none."""
+    table, device = data.table, data.table.device
+    crowded = crowded_columns(table)
     derived = [(column, *pair) for column in crowded for pair in _derive(data, column, seed)]
     sizes = [0, *(len(numbers) for _, numbers, _ in derived)]
     none = torch.zeros(0, dtype=torch.float64, device=CPU)
@@ -68,7 +74,9 @@ def prepare_input(data: Dataset, seed: int) -> TreeInput:
     )
     if derived:
         table = table.with_columns(torch.stack([rows for _, _, rows in derived], dim=1))
-    return TreeInput(table, torch.tensor([n <= most for n in table.levels], device=CPU), maps)
+    used = torch.ones(table.n_columns, dtype=torch.bool, device=CPU)
+    used[crowded] = False
+    return TreeInput(table, used, maps)
 
 
 def _derive(data: Dataset, column: int, seed: int) -> list[tuple[Tensor, Tensor]]:
@@ -80,7 +88,7 @@ def _derive(data: Dataset, column: int, seed: int) -> list[tuple[Tensor, Tensor]
     codes = data.table.to(CPU).column(column).nan_to_num(n_levels - 1).long()
     weights = codes.new_ones(n_rows).double() if data.weights is None else data.weights.cpu()
     weights = weights / weights.max()
-    weights /= weights.mean()
+    weights *= weights.count_nonzero() / weights.sum()
     cells = draw_below(seed, torch.arange(n_rows, device=CPU), _FOLDS) * n_levels + codes
 
     def by_fold(amounts: Tensor) -> Tensor:
@@ -90,7 +98,7 @@ def _derive(data: Dataset, column: int, seed: int) -> list[tuple[Tensor, Tensor]
     size, pairs = sizes.sum(0), []
     for signal in _signals(data):
         signal = signal / signal.abs().max().clamp(min=1e-300)
-        signal = signal - (signal * weights).mean()
+        signal = signal - (signal * weights).sum() / weights.sum()
         sums = by_fold(signal * weights)
         total = sums.sum(0)
         prior = _prior_weight(total, size, float((signal * signal * weights).sum()))

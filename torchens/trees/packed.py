@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from torchens.core.component import Component
+from torchens.core.metrics import top_class
 from torchens.data.table import Table
 from torchens.trees.engines import engine_for
-from torchens.trees.engines.tensor.walk import leaf_outputs
+from torchens.trees.engines.tensor.walk import member_outputs
 from torchens.trees.layout import MAX_SUBSET_LEVELS, SUBSET, Trees
 from torchens.trees.levels import LevelMaps
 
@@ -16,15 +17,16 @@ _NODE_FIELDS = ("feature", "threshold", "flags", "links", "gain")
 
 
 def window(trees: Trees, span: slice) -> Trees:
-    """Some of the trees, on the same arrays. It is for prediction, and costs no wait or copy."""
-    ends = slice(span.start, None if span.stop is None else span.stop + 1)
+    """Some of the members, on the same arrays. It is for prediction, and costs no wait or copy."""
+    start, stop, _ = span.indices(trees.n_members)
+    ends = slice(start * trees.n_groups, stop * trees.n_groups + 1)
     return trees._replace(
         node_starts=trees.node_starts[ends], value_starts=trees.value_starts[ends]
     )
 
 
 def select(trees: Trees, span: slice) -> Trees:
-    """Some of the trees, on views that hold nothing else."""
+    """Some of the members, on views that hold nothing else."""
     trees = window(trees, span)
     nodes, values = (slice(int(s[0]), int(s[-1])) for s in (trees.node_starts, trees.value_starts))
     return trees._replace(
@@ -48,6 +50,7 @@ def join(parts: list[Trees]) -> Trees:
         node_starts=starts("node_starts"),
         value_starts=starts("value_starts"),
         n_classes=fields["n_classes"][0],
+        n_groups=fields["n_groups"][0],
         has_subsets=any(fields["has_subsets"]),
         depth=max(fields["depth"]),
         **{name: torch.cat(fields.pop(name)) for name in (*_NODE_FIELDS, "values")},
@@ -72,10 +75,28 @@ def sum_trees(
     return table.map_rows(sum_rows, engine.prediction_cells)
 
 
+def answers_of(tree: Trees, table: Table, maps: LevelMaps | None = None) -> Tensor:
+    """One member's class codes, or its (rows, outputs) values."""
+    outputs = sum_trees(tree, table, tree.values.new_ones(1), maps=maps)
+    return top_class(outputs) if tree.n_classes else outputs
+
+
+def true_depth(trees: Trees) -> int:
+    roots = trees.node_starts[:-1]
+    nodes, depth = roots, 0
+    while len(nodes):
+        links = trees.links[nodes]
+        parents, sides = (links >= 0).nonzero().unbind(1)
+        roots, depth = roots[parents], depth + 1
+        nodes = roots + links[parents, sides]
+    return depth
+
+
 class PackedTrees(Component):
     """Trees, with the derived columns that they read beside a table's own."""
 
     n_columns: int
+    n_groups: int
 
     @classmethod
     def of(cls, trees: Trees, maps: LevelMaps, n_columns: int) -> Self:
@@ -97,11 +118,9 @@ class PackedTrees(Component):
 
     def extended(self, trees: Trees, maps: LevelMaps) -> "PackedTrees":
         """These trees, then those. Trees fitted to other rows bring their own derived columns."""
-        mine = self.maps
-        if not mine.equals(maps):
-            is_derived = trees.feature >= self.n_columns
-            trees = trees._replace(feature=trees.feature + is_derived.int() * len(mine.source))
-            maps = mine.then(maps)
+        joined = self.maps if self.maps.ends_with(maps) else self.maps.then(maps)
+        shift = (trees.feature >= self.n_columns).int() * (len(joined.source) - len(maps.source))
+        trees, maps = trees._replace(feature=trees.feature + shift), joined
         return PackedTrees.of(join([self.trees, trees]), maps, self.n_columns)
 
     def total(self, table: Table, weights: Tensor, vote: bool, span: slice) -> Tensor:
@@ -117,18 +136,18 @@ class PackedTrees(Component):
 
     def outputs(self, table: Table) -> Tensor:
         """Each tree's own output, as (trees, rows, outputs)."""
-        return leaf_outputs(self.trees, self.leaves(table).T)
+        return member_outputs(self.trees, self.leaves(table).T)
 
     def importances(self, weights: Tensor) -> Tensor:
         """Each column's share of the fall in impurity, as a weighted mean over the trees."""
         own = torch.arange(self.n_columns, device=weights.device)
         columns = torch.cat([own, self.source])[self.feature]
-        shares = self.gain * weights.repeat_interleave(self.node_starts.diff())
+        shares = self.gain * weights.repeat_interleave(self.node_starts[:: self.n_groups].diff())
         sums = columns.bincount(shares, self.n_columns)
         return sums / sums.sum().clamp(min=torch.finfo(sums.dtype).tiny)
 
     def suits(self, n_columns: int, n_outputs: int) -> bool:
-        return (self.n_columns, self.values.shape[1]) == (n_columns, n_outputs)
+        return (self.n_columns, self.n_groups * self.values.shape[1]) == (n_columns, n_outputs)
 
     def set_extra_state(self, state: Tensor) -> None:
         if not (_is_well_formed(self.trees, self.maps) and _is_in_bounds(self)):
@@ -156,10 +175,9 @@ def _is_well_formed(trees: Trees, maps: LevelMaps) -> bool:
         (maps.starts, len(maps.numbers), 1),
     ]
     return (
-        type(trees.n_classes) is type(trees.depth) is int
+        type(trees.n_classes) is type(trees.n_groups) is type(trees.depth) is int
         and type(trees.has_subsets) is bool
-        and n_trees > 0
-        and trees.depth > 0
+        and n_trees >= trees.n_groups > 0 == n_trees % trees.n_groups
         and all(
             tensor.dtype == dtype and tensor.shape == shape for tensor, dtype, shape in expected
         )
@@ -183,6 +201,9 @@ def _is_in_bounds(packed: PackedTrees) -> bool:
     masks = trees.threshold[(trees.flags & SUBSET) > 0]
     return bool(
         (is_later_node | is_leaf).all()
+        and (trees.links + trees.node_starts[tree])[is_later_node].bincount(minlength=1).max() <= 1
+        and true_depth(trees) <= trees.depth < 1 << 30
+        and (trees.has_subsets or len(masks) == 0)
         and ((trees.feature >= 0) & (trees.feature < packed.n_columns + len(source))).all()
         and ((source >= 0) & (source < packed.n_columns)).all()
         and ((masks >= 0) & (masks < 2.0**MAX_SUBSET_LEVELS)).all()

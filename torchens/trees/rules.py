@@ -1,6 +1,6 @@
 """The arithmetic that decides a tree, written once for every engine.
 
-Each rule is free of branches and uses only operators and the five primitives at the top. The
+Each rule is free of branches and uses only operators and the six primitives at the top. The
 tensor engine calls it on tensors and the numba engine compiles it for scalars. Every step is
 exact or correctly rounded, so both get the same bits and grow the same trees.
 """
@@ -18,6 +18,8 @@ type Bool = Any
 GINI, ENTROPY, ERROR, SQUARED_ERROR = range(4)
 LOW_32 = (1 << 32) - 1
 ENTROPY_UNIT = 2.0**-26  # Entropy terms are whole multiples of this, so their sums are exact.
+_LN_2 = 0.6931471805599453
+_ROUNDER = 1.5 * 2.0**52  # Adding it leaves the nearest whole number in a float's low bits.
 
 
 def where(condition: Bool, chosen: Any, otherwise: Any) -> Any:
@@ -26,6 +28,10 @@ def where(condition: Bool, chosen: Any, otherwise: Any) -> Any:
 
 def to_float(value: Int) -> Float:
     return value.to(torch.float64)
+
+
+def to_single(value: Any) -> Any:
+    return value.to(torch.float32)
 
 
 def to_int(value: Float) -> Int:
@@ -73,17 +79,32 @@ def target_scale(weight: Int, spread: Float) -> Float:
     return power_of_two(62 - exponent(to_float(weight)) - exponent(spread + 2.0**-400))
 
 
-def entropy_term(weight: Int) -> Int:
-    """weight * ln(weight) in ENTROPY_UNITs, by a series, since libraries' logarithms differ."""
-    value = to_float(where(weight > 0, weight, 1))
+def log(value: Float) -> Float:
+    """By a series, because libraries' logarithms differ in their last bits."""
     power = exponent(value * 2.0**0.5) - 1
     fraction = value * power_of_two(-power)  # Within a factor of √2 from 1.
     z = (fraction - 1.0) / (fraction + 1.0)
     s = z * z
     tail = 1 / 9 + s * (1 / 11 + s * (1 / 13 + s * (1 / 15 + s * (1 / 17))))
     series = 1.0 + s * (1 / 3 + s * (1 / 5 + s * (1 / 7 + s * tail)))
-    logarithm = to_float(power) * 0.6931471805599453 + 2.0 * z * series
-    return to_int(value * logarithm * (1 / ENTROPY_UNIT))
+    return to_float(power) * _LN_2 + 2.0 * z * series
+
+
+def exp(value: Float) -> Float:
+    """Likewise, for a value that is not positive, to nine digits."""
+    value = where(value < -700.0, -700.0, value)
+    shifted = value * (1 / _LN_2) + _ROUNDER
+    r = value - (shifted - _ROUNDER) * _LN_2
+    s = r * r
+    odd = r * (1.0 + s * (1 / 6 + s * (1 / 120 + s * (1 / 5040))))
+    even = 1.0 + s * (1 / 2 + s * (1 / 24 + s * (1 / 720 + s * (1 / 40320))))
+    return (even + odd) * power_of_two(to_bits(shifted))
+
+
+def entropy_term(weight: Int) -> Int:
+    """weight * ln(weight), in ENTROPY_UNITs."""
+    value = to_float(where(weight > 0, weight, 1))
+    return to_int(value * log(value) * (1 / ENTROPY_UNIT))
 
 
 # Scores rank the splits of one node. None is negative, and none changes if the sides swap.

@@ -68,7 +68,7 @@ class StumpSearch(TreeTrainer):
             best = [b if b.correct > a.correct + _SLACK else a for a, b in pairs]
         return self._as_trees(list(map(_constant_if_alike, best)))
 
-    def training_labels(self, tree: Trees) -> Tensor:
+    def training_answers(self, tree: Trees) -> Tensor:
         left, right = tree.values.argmax(1).tolist()
         column, threshold, flags = self.column(int(tree.feature)), tree.threshold, int(tree.flags)
         if flags & SUBSET:  # Code MAX_SUBSET_LEVELS is no category, so it goes as a gap.
@@ -152,6 +152,7 @@ class StumpSearch(TreeTrainer):
             gain=torch.tensor(gains, dtype=torch.float32, device=device),
             values=values / values.sum(1, keepdim=True),
             n_classes=n_classes,
+            n_groups=1,
             has_subsets=self.has_subsets,
             depth=1,
         )
@@ -162,7 +163,9 @@ def _without_common_value(ordered: Columns, n_rows: int) -> Columns:
     assert ordered.rows is not None
     values, rows = ordered.values.view(-1, n_rows), ordered.rows.view(-1, n_rows)
     probes = values[:, :: max(1, n_rows // 32)]
-    votes, probe = (probes[:, :, None] == probes[:, None]).sum(2).max(1, keepdim=True)
+    probes = probes.nan_to_num(torch.inf, torch.inf, -torch.inf).contiguous()
+    votes = torch.searchsorted(probes, probes, right=True) - torch.searchsorted(probes, probes)
+    votes, probe = votes.max(1, keepdim=True)
     if not (votes > 2).any():
         return ordered
     is_common = values == torch.where(votes > 2, probes.gather(1, probe), torch.nan)
@@ -190,10 +193,9 @@ def _with_gaps(
 
 def _constant_if_alike(stump: _Stump) -> _Stump:
     """A stump whose sides would predict the same class becomes one that sends every row left."""
-    left, right = _level_ties(stump.left), _level_ties(stump.right)
-    if any(left) and any(right) and left.index(max(left)) != right.index(max(right)):
-        return stump
     both = _added(stump.left, stump.right)
+    if stump.correct > max(both) + _SLACK:
+        return stump
     return _Stump(0, math.inf, 0, both, both)
 
 

@@ -6,21 +6,49 @@ from itertools import compress
 
 from torch import Tensor
 
-from torchens.core.metrics import top_class
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.trees.engines import engine_for
 from torchens.trees.layout import Trees
 from torchens.trees.levels import prepare_input
-from torchens.trees.packed import PackedTrees, join, sum_trees
+from torchens.trees.packed import PackedTrees, answers_of, join
 
 
-class TreeTrainer(ABC):
+class TreeRows:
+    """Training rows as trees see them, and the way back to a packed model."""
+
     def __init__(self, data: Dataset, seed: int) -> None:
         self.data, self.engine = data, engine_for(data.table.device)
         self.table, self.used, self.maps = prepare_input(data, seed)
         self.has_subsets = any(compress(self.table.levels, self.used.tolist()))
 
+    @cached_property
+    def rows(self) -> Table:
+        """The training rows, for trees to be walked on."""
+        return self.table.for_rereading()
+
+    def rows_for(self, earlier: PackedTrees) -> Table:
+        """The training rows with the derived columns that an earlier fit's trees read.
+
+        If that fit ended on these same rows, its columns are out of fold, as they were then.
+        """
+        table, maps = self.data.table, earlier.maps
+        if len(maps.source) == 0:
+            return table.for_rereading()
+        derived = table.map_rows(
+            lambda _, x: maps.derive(x)[:, table.n_columns :], self.engine.prediction_cells
+        )
+        if len(self.maps.source) and maps.ends_with(self.maps):
+            derived[:, -len(self.maps.source) :] = self.table.blocks[-1].to(derived.device)
+        return table.with_columns(derived).for_rereading()
+
+    def pack(self, parts: list[Trees], earlier: PackedTrees | None = None) -> PackedTrees:
+        if earlier is None:
+            return PackedTrees.of(join(parts), self.maps, self.data.table.n_columns)
+        return earlier.extended(join(parts), self.maps) if parts else earlier
+
+
+class TreeTrainer(TreeRows, ABC):
     @abstractmethod
     def grow(self, weights: Tensor, keys: Tensor) -> Trees:
         """One tree for each row of (trees, rows) weights, whose random draws follow its key.
@@ -28,16 +56,6 @@ class TreeTrainer(ABC):
         Bootstrap samples, folds and boosting weights are all such rows.
         """
 
-    @cached_property
-    def rows(self) -> Table:
-        """The training rows, for trees to be walked on."""
-        return self.table.for_rereading()
-
-    def training_labels(self, tree: Trees) -> Tensor:
-        """The class that one tree gives each training row, as integers or floats."""
-        return top_class(sum_trees(tree, self.rows, tree.values.new_ones(1)))
-
-    def pack(self, parts: list[Trees], earlier: PackedTrees | None = None) -> PackedTrees:
-        if earlier is None:
-            return PackedTrees.of(join(parts), self.maps, self.data.table.n_columns)
-        return earlier.extended(join(parts), self.maps) if parts else earlier
+    def training_answers(self, tree: Trees) -> Tensor:
+        """One tree's values for the training rows, or its class codes as integers or floats."""
+        return answers_of(tree, self.rows)

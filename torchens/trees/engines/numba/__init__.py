@@ -1,14 +1,14 @@
 """The CPU engine: compiled kernels on NumPy views of the tensors, shared out among threads."""
 
-from typing import Any, cast
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchens.core import threads
 from torchens.trees.engines.numba import nodes, rows, splits, stumps, walk
+from torchens.trees.engines.numba.jit import views
 from torchens.trees.engines.tensor import TensorEngine
+from torchens.trees.engines.tensor.boosting import Rounds
 from torchens.trees.layout import (
     GAIN,
     KEY,
@@ -18,6 +18,7 @@ from torchens.trees.layout import (
     Cuts,
     Growth,
     SortedRows,
+    SparseBins,
     Trees,
 )
 
@@ -47,7 +48,7 @@ class NumbaEngine(TensorEngine):
 
     def find_bins(self, values: Tensor, starts: Tensor, highest: Tensor, firsts: Tensor) -> Tensor:
         codes = np.empty(len(values), np.uint8)
-        rows.find_bins(*_views((values, starts, highest, firsts)), np.empty(256), codes)
+        rows.find_bins(*views((values, starts, highest, firsts)), np.empty(256), codes)
         return torch.from_numpy(codes)
 
     def bootstrap(self, keys: Tensor, n_draws: int, n_rows: int, odds: Tensor | None) -> Tensor:
@@ -65,10 +66,15 @@ class NumbaEngine(TensorEngine):
     def start(self, growth: Growth) -> "NumbaSplitter":
         return NumbaSplitter(growth)
 
+    def boost(self, bins: SparseBins, n_trees: int) -> Rounds:
+        from torchens.trees.engines.numba.boosting import NumbaRounds
+
+        return NumbaRounds(bins, n_trees)
+
     def best_cuts(
         self, columns: SortedRows, labels: Tensor, weights: Tensor, n_classes: int, slack: int
     ) -> Cuts:
-        entries, spans, longest = _views(columns)
+        entries, spans, longest = views(columns)
         found = np.empty((len(weights), 4), np.int64)
         sides = np.empty((len(weights), 3, n_classes), np.int64)
         amounts, scores = np.zeros(labels.numel() + 1, np.int64), np.empty(len(spans), np.int64)
@@ -87,13 +93,13 @@ class NumbaEngine(TensorEngine):
 
     def sum_levels(self, codes: Tensor, labels: Tensor, weights: Tensor, n_classes: int) -> Tensor:
         sums = np.zeros((len(weights), codes.shape[1], MAX_SUBSET_LEVELS + 1, n_classes), np.int64)
-        stumps.sum_levels(*_views((codes, labels, weights)), sums)
+        stumps.sum_levels(*views((codes, labels, weights)), sums)
         return torch.from_numpy(sums)
 
     def find_leaves(self, trees: Trees, x: Tensor) -> Tensor:
         leaves, arrays, matrix = (
             np.empty((trees.n_trees, len(x)), np.int64),
-            _views(trees),
+            views(trees),
             x.numpy(),
         )
 
@@ -107,9 +113,9 @@ class NumbaEngine(TensorEngine):
     def sum_trees(
         self, trees: Trees, x: Tensor, weights: Tensor, vote: bool, skip: Tensor | None = None
     ) -> Tensor:
-        arrays, matrix, shares = _views(trees), x.numpy(), weights.numpy()
+        arrays, matrix, shares = views(trees), x.numpy(), weights.numpy()
         skipped = np.empty((0, 0), np.int32) if skip is None else skip.contiguous().numpy()
-        sums = np.zeros((len(matrix), arrays.values.shape[1]))
+        sums = np.zeros((len(matrix), arrays.n_groups * arrays.values.shape[1]))
 
         def add(part: slice) -> None:
             lanes = walk.new_lanes()
@@ -117,7 +123,7 @@ class NumbaEngine(TensorEngine):
                 arrays, matrix, part.start, part.stop, shares, vote, skipped, lanes, sums
             )
 
-        work = len(matrix) * len(shares) * trees.depth
+        work = len(matrix) * trees.n_trees * trees.depth
         threads.run(add, threads.shares(len(matrix), work, _LEAST_WORK))
         return torch.from_numpy(sums)
 
@@ -126,7 +132,7 @@ class NumbaSplitter:
     """Holds the views and scratch space of one batch, so that a level costs few Python calls."""
 
     def __init__(self, growth: Growth) -> None:
-        arrays = _views(growth)
+        arrays = views(growth)
         self._growth = arrays._replace(samples=arrays.samples.view(np.int64).ravel())
         self._scratch = [splits.new_scratch(growth) for _ in range(threads.count())]
 
@@ -151,16 +157,3 @@ class NumbaSplitter:
         children = np.empty((2 * len(frontier), KEY + 1), np.int64)
         n_children = nodes.open_children(self._growth, frontier.numpy(), found.numpy(), children)
         return torch.from_numpy(children[:n_children])
-
-
-def _views(record: tuple[Any, ...]) -> Any:
-    """The same record with NumPy views in place of its tensors."""
-    fields = [
-        field.numpy()
-        if isinstance(field, Tensor)
-        else _views(field)
-        if isinstance(field, tuple)
-        else field
-        for field in record
-    ]
-    return tuple(fields) if type(record) is tuple else cast(Any, record)._make(fields)

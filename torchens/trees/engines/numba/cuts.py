@@ -7,14 +7,8 @@ features are laid end to end and scored together, in loops that vectorise.
 from typing import Any
 
 from torchens.trees import rules
-from torchens.trees.engines.numba.jit import (
-    Array,
-    called,
-    choose,
-    i64,
-    inlined,
-    u,
-)
+from torchens.trees.engines.numba.instructions import choose
+from torchens.trees.engines.numba.jit import Array, called, i64, inlined, u
 from torchens.trees.layout import (
     FEATURE,
     GAP_BIN,

@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchens.trees import rules
-from torchens.trees.engines.numba.jit import (
-    Array,
-    choose,
-    count_bits,
-    i64,
-    inlined,
-    lowest_bit,
-    u,
-)
+from torchens.trees.engines.numba.instructions import choose, count_bits, lowest_bit
+from torchens.trees.engines.numba.jit import Array, i64, inlined, u
 from torchens.trees.layout import (
     GAP_BIN,
 )

@@ -12,14 +12,8 @@ from torchens.trees.engines.numba.cuts import (
     run_pairs,
     write_test,
 )
-from torchens.trees.engines.numba.jit import (
-    Array,
-    i64,
-    inlined,
-    kernel,
-    prefetch,
-    u,
-)
+from torchens.trees.engines.numba.instructions import prefetch
+from torchens.trees.engines.numba.jit import Array, i64, inlined, kernel, u
 from torchens.trees.engines.numba.node_sums import gather_classes, gather_targets, sum_cells
 from torchens.trees.layout import (
     FEATURE,

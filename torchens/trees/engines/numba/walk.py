@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchens.trees.engines.numba.jit import Array, choose, i64, inlined, kernel, prefetch, u
+from torchens.trees.engines.numba.instructions import choose, prefetch
+from torchens.trees.engines.numba.jit import Array, i64, inlined, kernel, u
 from torchens.trees.layout import GAPS_RIGHT, MAX_SUBSET_LEVELS, SUBSET
 
 _LANE_BITS = 9
@@ -45,10 +46,10 @@ def add_trees(
     sums: Array,
 ) -> None:
     """Each row adds its trees in their order, so its sum does not depend on its batch."""
-    done, roots = 0, trees.node_starts
-    while done < len(weights):
-        end = min(done + max(1, _MAX_LANES // (stop - start)), len(weights))
-        while end < len(weights) and roots[end + 1] - roots[done] <= _CACHED_NODES:
+    done, roots, n_trees = 0, trees.node_starts, len(trees.node_starts) - 1
+    while done < n_trees:
+        end = min(done + max(1, _MAX_LANES // (stop - start)), n_trees)
+        while end < n_trees and roots[end + 1] - roots[done] <= _CACHED_NODES:
             end += 1
         for first in range(start, stop, _MAX_LANES):
             size = min(_MAX_LANES, stop - first)
@@ -57,7 +58,9 @@ def add_trees(
                 _walk(trees, x, first, size, low, high, skip, lanes)
                 for tree in range(low, high):
                     exits = lanes[_EXIT, (tree - low) * size : (tree - low + 1) * size]
-                    _add_leaves(trees, tree, exits, weights[u(tree)], vote, sums[first:])
+                    _add_leaves(
+                        trees, tree, exits, weights[tree // trees.n_groups], vote, sums[first:]
+                    )
         done = end
 
 
@@ -65,7 +68,8 @@ def add_trees(
 def _add_leaves(
     trees: Any, tree: int, exits: Array, weight: float, vote: bool, sums: Array
 ) -> None:
-    values, width = trees.values, sums.shape[1]
+    values, width = trees.values, trees.values.shape[1]
+    first = u(tree % trees.n_groups * width)
     offset = trees.value_starts[u(tree)] - trees.n_classes
     for row in range(len(exits)):
         if exits[row] < 0:
@@ -75,7 +79,7 @@ def _add_leaves(
         if code < trees.n_classes:
             sums[row, u(code)] += weight
         elif width == 1:
-            sums[row, 0] += weight * values[leaf, 0]
+            sums[row, first] += weight * values[leaf, 0]
         elif vote:
             best = 0
             for k in range(1, width):
@@ -83,7 +87,7 @@ def _add_leaves(
             sums[row, u(best)] += weight
         else:
             for k in range(width):
-                sums[row, k] += weight * values[leaf, k]
+                sums[row, first + u(k)] += weight * values[leaf, k]
 
 
 @inlined

@@ -3,24 +3,22 @@
 Nothing here loops over rows, features, thresholds or nodes, only over chunks that bound memory.
 """
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
 from torchens.trees.engines.tensor import splits, stumps, walk
-from torchens.trees.layout import GAP_BIN, MAX_SUBSET_LEVELS, Cuts, Growth, SortedRows, Trees
+from torchens.trees.engines.tensor.boosting import Rounds, TensorRounds
+from torchens.trees.frontier import Splitter
+from torchens.trees.layout import (
+    GAP_BIN,
+    MAX_SUBSET_LEVELS,
+    Cuts,
+    Growth,
+    SortedRows,
+    SparseBins,
+    Trees,
+)
 from torchens.trees.rules import draw_below
-
-
-class Splitter(Protocol):
-    """The two steps that grow a batch of trees by one level."""
-
-    def best_splits(self, frontier: Tensor, may_split: bool) -> Tensor:
-        """Find each open node's best split, and put its left samples before its right ones."""
-
-    def open_children(self, frontier: Tensor, found: Tensor) -> Tensor:
-        """Record the frontier's nodes and leaves, and return the next frontier."""
 
 
 class TensorEngine:
@@ -69,6 +67,10 @@ class TensorEngine:
     def start(self, growth: Growth) -> Splitter:
         return splits.TensorSplitter(growth, self.chunk_cells)
 
+    def boost(self, bins: SparseBins, n_trees: int) -> Rounds:
+        """Get ready to boost on these bins, with `n_trees` in each round."""
+        return TensorRounds(bins, self.chunk_cells)
+
     def best_cuts(
         self, columns: SortedRows, labels: Tensor, weights: Tensor, n_classes: int, slack: int
     ) -> Cuts:
@@ -94,7 +96,7 @@ class TensorEngine:
     def sum_trees(
         self, trees: Trees, x: Tensor, weights: Tensor, vote: bool, skip: Tensor | None = None
     ) -> Tensor:
-        """The weighted sum of the trees' outputs, or of their votes, as (rows, outputs).
+        """The weighted sum of the members' outputs, or of their votes, as (rows, outputs).
 
         `skip` (trees, rows) is non-zero where a tree should leave a row out.
         """

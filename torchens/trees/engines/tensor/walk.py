@@ -38,11 +38,19 @@ def leaf_outputs(trees: Trees, leaves: Tensor) -> Tensor:
     return torch.where(code[..., None] < trees.n_classes, pure, trees.values[row.clamp(min=0)])
 
 
+def member_outputs(trees: Trees, leaves: Tensor) -> Tensor:
+    """The same by member, as (members, rows, outputs), with the groups' outputs side by side."""
+    outputs = leaf_outputs(trees, leaves)
+    if trees.n_groups == 1:
+        return outputs
+    return torch.cat(outputs.unflatten(0, (-1, trees.n_groups)).unbind(1), dim=2)
+
+
 def sum_trees(
     trees: Trees, x: Tensor, weights: Tensor, vote: bool, skip: Tensor | None, max_cells: int
 ) -> Tensor:
     def sum_rows(rows: slice) -> Tensor:
-        outputs = leaf_outputs(trees, find_leaves(trees, x[rows]))
+        outputs = member_outputs(trees, find_leaves(trees, x[rows]))
         if vote:
             classes = torch.arange(trees.n_classes, device=x.device)
             outputs = (outputs.argmax(2, keepdim=True) == classes).double()
@@ -52,4 +60,4 @@ def sum_trees(
     if torch.compiler.is_compiling():  # Chunks would fix the batch size.
         return sum_rows(slice(None))
     step = max(1, max_cells // (trees.n_trees * trees.values.shape[1]))
-    return torch.cat([sum_rows(slice(row, row + step)) for row in range(0, len(x), step)])
+    return torch.cat([sum_rows(slice(row, row + step)) for row in range(0, len(x) or 1, step)])

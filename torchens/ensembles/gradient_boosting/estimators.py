@@ -1,0 +1,350 @@
+"""The gradient boosting estimators: their settings, and what they predict."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.utils.class_weight import compute_class_weight
+from torch import Tensor
+
+from torchens.core import settings
+from torchens.core.estimator import Regressor, like_input
+from torchens.data.dataset import Dataset
+from torchens.ensembles.base import Ensemble, EnsembleClassifier
+from torchens.ensembles.gradient_boosting import defaults, losses
+from torchens.ensembles.gradient_boosting.constraints import interaction_groups, monotonic_signs
+from torchens.ensembles.gradient_boosting.custom_loss import CustomLoss
+from torchens.ensembles.gradient_boosting.fitting import Course, central_quantile
+from torchens.learners.tree import DecisionTreeRegressor, features_per_split
+from torchens.members.fitted import TreeMembers
+from torchens.monitor.run import Callback, Run
+from torchens.monitor.stopping import make_folds
+from torchens.trees.layout import GAP_BIN, NewtonRule
+
+_LEAST_L2 = 1e-3  # For a loss whose Hessian can vanish.
+_FIXED_RATE = 0.1
+_NO_LIMIT = 1 << 30
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _GradientBoosting(Ensemble):
+    """
+    An "auto" setting is chosen from the data, and `settings_` says what it became.
+
+    Parameters
+    ----------
+    loss : a name, or a differentiable torch function `f(prediction, y)`
+    n_estimators : int or "auto"
+        Rounds. With "auto" early stopping finds the number; with both, this is the most.
+    learning_rate : float or "auto"
+        "auto" is 0.1 if `n_estimators` is given.
+    max_depth : int, optional
+    max_leaf_nodes : int, None or "auto"
+        Grow best first to this many leaves. "auto" is None if `max_depth` is given.
+    min_samples_leaf, l2_regularization, max_bins
+    subsample : float
+        The share of the rows that each tree learns from.
+    max_features : int, share, "sqrt", "log2", None or "auto"
+        How many features each node chooses among.
+    random_splits : float or "auto"
+        The share of rounds that draw one threshold for each feature, and do not search them all.
+    vector_leaves : bool or "auto"
+        For several outputs or classes, grow one tree a round for all, and not one for each.
+    monotonic_cst : a sign for each column, or a mapping from names to signs, optional
+    interaction_cst : lists of columns, "pairwise" or "no_interactions", optional
+    early_stopping : bool or "auto"
+        Stop by `eval_set` and keep its best round; or without one, find the best round on rows
+        held out by `cv`, and refit on all rows. "auto" stops if `n_estimators` is "auto".
+    metric : a scikit-learn scorer or its name, optional
+        What early stopping follows. By default it is the loss.
+    cv : a share, a number of folds or a splitter, optional
+    n_iter_no_change : int
+    warm_start : bool
+        Keep the rounds so far and add to them, on the same rows or new ones.
+    """
+
+    loss: str | Callable[[Tensor, Tensor], Tensor] = "log_loss"
+    n_estimators: int | str = "auto"
+    learning_rate: float | str = "auto"
+    max_depth: int | None = None
+    max_leaf_nodes: int | str | None = "auto"
+    min_samples_leaf: int | float | str = "auto"
+    l2_regularization: float | str = "auto"
+    subsample: float = 1.0
+    max_features: int | float | str | None = "auto"
+    random_splits: float | str = "auto"
+    max_bins: int = GAP_BIN
+    vector_leaves: bool | str = "auto"
+    monotonic_cst: Any = None
+    interaction_cst: Any = None
+    early_stopping: bool | str = "auto"
+    metric: Any = None
+    cv: Any = None
+    n_iter_no_change: int = defaults.PATIENCE
+    warm_start: bool = False
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        eval_set: Any = None,
+        groups: Any = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> Self:
+        """As for every ensemble. Rows of one of `groups` are held out together.
+
+        Ctrl-C leaves the model fitted with the rounds that were finished, and is then raised.
+        """
+        return self._read_and_fit(X, y, sample_weight, eval_set, callbacks, groups)
+
+    @property
+    def n_estimators_(self) -> int:
+        """The number of rounds in the model."""
+        return len(self.estimators_)
+
+    def predict_members(self, X: Any, proba: bool = False) -> Any:
+        """What each round adds to the raw scores: (rounds, rows), or (rounds, rows, outputs)."""
+        if proba:
+            raise ValueError("Boosted rounds have no probabilities; see staged_predict_proba.")
+        return like_input(self._call(X, lambda table: self.members_.outputs(table)).squeeze(2), X)
+
+    def predict_leaves(self, X: Any) -> Any:
+        """A number for the leaf that each row reaches in each tree, as (rows, trees)."""
+        return like_input(self._call(X, lambda table: self._trees().packed.leaves(table)), X)
+
+    def _make_loss(self, data: Dataset) -> losses.Loss:
+        raise NotImplementedError
+
+    def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
+        loss, earlier = (
+            self._make_loss(data),
+            self._trees().packed if hasattr(self, "members_") else None,
+        )
+        chosen = self._choose(data, loss)
+        n_trees = 1 if chosen["vector_leaves"] else loss.n_outputs
+        if earlier is not None and (loss.link, loss.n_outputs, n_trees) != (
+            self.link_,
+            self._width(),
+            earlier.n_groups,
+        ):
+            raise ValueError("warm_start cannot change the kind of loss, or vector_leaves.")
+        stops = chosen["early_stopping"]
+        if earlier is not None and stops and validation is None:
+            raise ValueError(
+                "A warm start cannot hold out rows that earlier rounds have seen. "
+                "Give a number for n_estimators without early_stopping, or pass eval_set."
+            )
+        rounds = self._new_members(chosen["n_estimators"])
+        course = Course(
+            data,
+            run,
+            loss,
+            self._rule(chosen, data, loss),
+            self.seed_,
+            settings.whole("max_bins", self.max_bins, 2, GAP_BIN),
+            n_trees,
+            settings.number("random_splits", chosen["random_splits"], 0, 1),
+            self.metric,
+            settings.whole("n_iter_no_change", self.n_iter_no_change, 1),
+        )
+        run.resume_at(rounds.start)
+        if stops and validation is None:
+            packed = course.search_and_refit(
+                rounds.stop, make_folds(self._cv(chosen), data, self.seed_)
+            )
+        else:
+            packed = course.boost(rounds, earlier, validation, stops)
+        self.members_ = TreeMembers.of(packed, DecisionTreeRegressor(), None)
+        self.link_: str = loss.link
+        self.settings_: dict[str, Any] = chosen
+
+    def _choose(self, data: Dataset, loss: losses.Loss) -> dict[str, Any]:
+        """The settings that can be "auto", with what they stand for on this data."""
+        n_rows, has_count = data.table.n_rows, not _is_auto(self.n_estimators)
+        auto = defaults.defaults_for(
+            n_rows, data.n_classes, type(loss) is losses.Quantile
+        )._asdict()
+        can_stop = n_rows >= defaults.LEAST_ROWS_TO_STOP or self.cv is not None
+        auto["early_stopping"] = not has_count and can_stop and data.n_classes != 1
+        stops = auto["early_stopping"] if _is_auto(self.early_stopping) else self.early_stopping
+        if settings.flag("early_stopping", stops):
+            auto["n_estimators"] = defaults.MAX_ROUNDS
+        if has_count:
+            auto["learning_rate"] = _FIXED_RATE
+        if self.max_depth is not None:
+            auto["max_leaf_nodes"] = None
+        if hasattr(self, "settings_"):
+            auto["vector_leaves"] = self.settings_["vector_leaves"]
+        elif self.monotonic_cst is not None or not data.n_classes:
+            auto["vector_leaves"] = False
+        given = {name: getattr(self, name) for name in auto if not _is_auto(getattr(self, name))}
+        chosen = {**auto, **given, "cv": auto["cv"] if self.cv is None else self.cv}
+        settings.flag("vector_leaves", chosen["vector_leaves"])
+        return chosen
+
+    def _rule(self, chosen: dict[str, Any], data: Dataset, loss: losses.Loss) -> NewtonRule:
+        n_rows, n_columns, device = data.table.n_rows, data.table.n_columns, data.table.device
+        signs = monotonic_signs(self.monotonic_cst, data.schema)
+        groups = interaction_groups(self.interaction_cst, data.schema)
+        if signs is not None and loss.n_outputs > 1 and (data.n_classes or chosen["vector_leaves"]):
+            raise ValueError("monotonic_cst needs two classes or values, and no vector_leaves.")
+        l2 = settings.number("l2_regularization", chosen["l2_regularization"], 0, 1e30)
+        leaves, none = (
+            chosen["max_leaf_nodes"],
+            torch.zeros(n_columns, 0, dtype=torch.int64, device=device),
+        )
+        return NewtonRule(
+            learning_rate=settings.number(
+                "learning_rate", chosen["learning_rate"], 0, 100, above=True
+            ),
+            l2=l2 if loss.has_unit_hessians else max(l2, _LEAST_L2),
+            max_step=loss.max_step,
+            max_depth=_NO_LIMIT
+            if self.max_depth is None
+            else settings.whole("max_depth", self.max_depth, 1),
+            max_leaves=0 if leaves is None else settings.whole("max_leaf_nodes", leaves, 2),
+            min_samples_leaf=settings.count_or_share(
+                "min_samples_leaf", chosen["min_samples_leaf"], n_rows, up=True
+            ),
+            max_features=features_per_split(chosen["max_features"], n_columns),
+            sample_below=int(
+                settings.number("subsample", self.subsample, 0, 1, above=True) * 2**32
+            ),
+            smoothing=0.0,
+            monotone=none.flatten() if signs is None else signs.to(device),
+            groups=none if groups is None else groups.to(device),
+        )
+
+    def _cv(self, chosen: dict[str, Any]) -> Any:
+        cv = chosen["cv"]
+        is_share = settings.is_number(cv) and 0 < cv < 1
+        is_splitter = hasattr(cv, "get_n_splits")
+        if not (is_share or is_splitter or (settings.is_whole(cv) and cv >= 2)):
+            settings.refuse(
+                "cv", cv, "a share to hold out, a number of folds from 2, or a splitter"
+            )
+        return cv
+
+    def _finish(self, sums: Tensor, size: int) -> Tensor:
+        return losses.apply_link(self.link_, sums)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class GradientBoostingClassifier(EnsembleClassifier, _GradientBoosting):
+    """Boosted trees for two classes or many.
+
+    Parameters
+    ----------
+    loss : "log_loss", "exponential", or a torch function of logits and labels
+    class_weight : "balanced" or a mapping from labels to weights, optional
+    """
+
+    class_weight: Any = None
+
+    def decision_function(self, X: Any) -> Any:
+        """Raw scores: (rows,) for two classes, and else (rows, classes)."""
+        return like_input(self._call(X, self._sum).squeeze(1), X)
+
+    def staged_decision_function(self, X: Any) -> Iterator[Any]:
+        return (like_input(sums.squeeze(1), X) for sums in self._staged_sums(self._table(X)))
+
+    def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
+        if self.class_weight is not None:
+            data = replace(
+                data, weights=data.row_weights() * self._class_weights(data)[data.target]
+            )
+        super()._fit(data, run, validation)
+
+    def _class_weights(self, data: Dataset) -> Tensor:
+        totals = data.target.bincount(data.row_weights(), data.n_classes)
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            return totals.sum() / (totals.count_nonzero() * totals)
+        if not isinstance(self.class_weight, dict):
+            settings.refuse("class_weight", self.class_weight, "None, 'balanced' or a dict")
+        for label, weight in self.class_weight.items():
+            settings.number(f"class_weight[{label!r}]", weight, 0, 1e30, above=True)
+        return totals.new_tensor(
+            compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
+        )
+
+    def _make_loss(self, data: Dataset) -> losses.Loss:
+        if callable(self.loss):
+            return CustomLoss(self.loss, data.target, data.n_classes)
+        named = {"log_loss": losses.LogLoss, "exponential": losses.Exponential}
+        return named[settings.choice("loss", self.loss, named)](data.target, data.n_classes)
+
+    def _width(self) -> int:
+        return 1 if self.n_classes_ == 2 else self.n_classes_
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class GradientBoostingRegressor(Regressor, _GradientBoosting):
+    """Boosted trees for one output or several.
+
+    Parameters
+    ----------
+    loss : a name, or a torch function of predictions and targets
+        "squared_error", "absolute_error", "huber", "quantile", "poisson" or "gamma".
+    quantile : a share, or a list of them for `predict_quantiles`
+        With several, `predict` gives the one nearest to the median.
+    """
+
+    loss: str | Callable[[Tensor, Tensor], Tensor] = "squared_error"
+    quantile: float | Sequence[float] = 0.5
+
+    def predict_quantiles(self, X: Any, q: Any = None) -> Any:
+        """(rows, quantiles) for `q`, or else for all that were fitted. They never cross."""
+        self._schema()
+        if not self.quantiles_ or self.n_outputs_ > 1:
+            raise ValueError("predict_quantiles needs loss='quantile' and a single target.")
+        wanted = self.given_quantiles_ if q is None else np.ravel(q).tolist()
+        if missing := [share for share in wanted if share not in self.quantiles_]:
+            raise ValueError(f"q={missing[0]} was not fitted. The model has {self.quantiles_}.")
+        ordered = self._call(X, self._sum).sort(dim=1).values
+        return like_input(ordered[:, [self.quantiles_.index(share) for share in wanted]], X)
+
+    def _make_loss(self, data: Dataset) -> losses.Loss:
+        y, shares = data.target.T, list[float]()
+        named = {
+            "squared_error": losses.SquaredError,
+            "absolute_error": losses.AbsoluteError,
+            "huber": losses.Huber,
+            "poisson": losses.Poisson,
+            "gamma": losses.Gamma,
+        }
+        if callable(self.loss):
+            loss: losses.Loss = CustomLoss(self.loss, y, 0)
+        elif settings.choice("loss", self.loss, [*named, "quantile"]) in named:
+            loss = named[self.loss](y, len(y))
+        else:
+            shares = np.ravel(self.quantile).tolist()
+            if not (
+                shares and all(settings.is_number(share) and 0 < share < 1 for share in shares)
+            ):
+                settings.refuse("quantile", self.quantile, "a number between 0 and 1, or a list")
+            if len(y) > 1 and len(set(shares)) > 1:
+                raise ValueError("Several quantiles need a single target, but y has more columns.")
+            loss = losses.Quantile(y, sorted(set(shares)) * len(y))
+        if hasattr(self, "members_") and self.quantiles_ != sorted(set(shares)):
+            raise ValueError("warm_start cannot change the quantiles.")
+        self.quantiles_: list[float] = sorted(set(shares))
+        self.given_quantiles_ = shares
+        return loss
+
+    def _width(self) -> int:
+        return self.n_outputs_ * max(1, len(self.quantiles_))
+
+    def _finish(self, sums: Tensor, size: int) -> Tensor:
+        return (
+            central_quantile(sums, self.quantiles_)
+            if self.quantiles_
+            else super()._finish(sums, size)
+        )
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"

@@ -1,0 +1,202 @@
+"""The course of a fit: find the number of rounds on held-out rows if need be, then boost."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchens.core.metrics import curve_point
+from torchens.data.dataset import Dataset
+from torchens.ensembles.gradient_boosting.losses import Loss, Quantile, apply_link
+from torchens.ensembles.gradient_boosting.model import BoostedModel, loss_target
+from torchens.monitor.run import Run
+from torchens.monitor.stopping import Fold, Patience, scorer_for
+from torchens.trees.booster import BoostingRows, has_whole_weights
+from torchens.trees.layout import NewtonRule
+from torchens.trees.levels import crowded_columns
+from torchens.trees.packed import PackedTrees, join, select, sum_trees
+from torchens.trees.rules import draw
+
+_SMOOTHING_ROWS = 10
+
+
+@dataclass
+class Course:
+    data: Dataset
+    run: Run
+    loss: Loss
+    rule: NewtonRule  # With constraints by column, and max_features of the columns.
+    seed: int
+    max_bins: int
+    n_trees: int  # In a round.
+    random_splits: float
+    metric: Any
+    patience: int
+
+    def __post_init__(self) -> None:
+        weights = self.data.row_weights()
+        if self.data.weights is not None and not has_whole_weights(weights):
+            weights = weights / weights.mean()  # So that L2 means the same at any scale.
+        self.weights = weights.float()
+        self.rows = BoostingRows(self.data, self.seed, self.max_bins, self.n_trees)
+        self.score = None if self.metric is None else scorer_for(self.metric, self.data.classes)
+
+    def boost(
+        self, rounds: range, earlier: PackedTrees | None, validation: Dataset | None, stops: bool
+    ) -> PackedTrees:
+        """Fit on all rows. If it `stops`, keep the round that was best on `validation`."""
+        patience, one = Patience(self.patience), self.weights.new_ones(1, dtype=torch.float64)
+        with self._model(self.rows, self.weights, None, earlier) as model:
+            if validation is not None:
+                raw = model.baseline if earlier is None else _scores(earlier, validation.table)
+            self.run.expect(rounds.stop)
+            with self.run.keeping_progress():
+                for index in rounds:
+                    metrics = {"train/loss": self._step(model, index)[0]}
+                    if validation is not None:
+                        raw = raw + sum_trees(
+                            model.latest(), validation.table, one, maps=self.rows.maps
+                        )
+                        metrics |= self._evaluate(raw, validation)
+                        patience.is_best(
+                            -metrics["eval/score"] if self.score else metrics["eval/loss"]
+                        )
+                    if self.run.log(metrics) or (stops and patience.is_spent):
+                        break
+        return self._pack(model, patience.best_step if stops else model.n_rounds, earlier)
+
+    def search_and_refit(self, max_rounds: int, folds: list[Fold]) -> PackedTrees:
+        """Boost every fold in step until their mean loss stops falling, then fit on all rows."""
+        patience, is_stopped, best_scores = Patience(self.patience), False, []
+        with ExitStack() as stack:
+            models = [stack.enter_context(self._fold_model(*fold)) for fold in folds]
+            held = [model.state.held_weights.nonzero()[:, 0] for model in models]
+            self.run.expect(max_rounds)
+            with self.run.keeping_progress():
+                for index in range(max_rounds):
+                    trained, held_out = zip(*(self._step(m, index) for m in models), strict=True)
+                    metrics = {"train/loss": _mean(trained), "validation/loss": _mean(held_out)}
+                    if self.score:
+                        metrics["validation/score"] = _mean(
+                            list(map(self._score_fold, models, held))
+                        )
+                    loss = (
+                        -metrics["validation/score"] if self.score else metrics["validation/loss"]
+                    )
+                    if patience.is_best(loss) and isinstance(self.loss, Quantile):
+                        best_scores = [
+                            m.state.raw[:, rows] for m, rows in zip(models, held, strict=True)
+                        ]
+                    if (is_stopped := self.run.log(metrics)) or patience.is_spent:
+                        break
+        if is_stopped or self.run.interruption:
+            return self._pack(models[0], models[0].n_rounds, None)
+
+        # More rows bear more rounds.
+        share = _mean([len(train) for train, _ in folds]) / len(self.weights)
+        n_rounds = min(max_rounds, round(patience.best_step / math.sqrt(max(share, 0.5))))
+        searched = self._pack(models[0], patience.best_step, None)
+        del models
+        with self._model(self.rows, self.weights, None, None) as model:
+            self.run.expect(n_rounds)
+            with self.run.keeping_progress():
+                for index in range(n_rounds):
+                    self.run.log_aside("refit/loss", self._step(model, index)[0])
+        if self.run.interruption:
+            return searched
+        return self._pack(model, n_rounds, None, self._calibration(best_scores, torch.cat(held)))
+
+    def _calibration(self, scores: list[Tensor], rows: Tensor) -> Tensor | float:
+        """Quantiles drift inwards as they fit, so shift each to cover its share of held-out rows."""
+        if type(self.loss) is not Quantile or not scores:
+            return 0.0
+        return self.loss.baseline(
+            self.data.target[rows].T - torch.cat(scores, dim=1), self.weights[rows]
+        )
+
+    def _step(self, model: BoostedModel, index: int) -> tuple[float, float]:
+        is_random = int((index + 1) * self.random_splits) > int(index * self.random_splits)
+        return model.step(draw(self.seed, index), is_random)
+
+    def _fold_model(self, train: Any, held: Any) -> BoostedModel:
+        def only(rows: Any) -> Tensor:
+            index = torch.as_tensor(rows, device=self.weights.device)
+            return torch.zeros_like(self.weights).index_copy_(0, index, self.weights[index])
+
+        weights, rows = only(train), self.rows
+        if crowded_columns(self.data.table):  # Their statistics must not know the held-out labels.
+            known = replace(self.data, weights=weights.double())
+            rows = BoostingRows(self.data, self.seed, self.max_bins, self.n_trees, known)
+        return self._model(rows, weights, only(held), None)
+
+    def _model(
+        self, rows: BoostingRows, weights: Tensor, held: Tensor | None, earlier: PackedTrees | None
+    ) -> BoostedModel:
+        rule, columns = self.rule, rows.source_columns
+        rule = rule._replace(
+            max_features=max(
+                1, round(rule.max_features * len(columns) / self.data.table.n_columns)
+            ),
+            smoothing=_SMOOTHING_ROWS / float(weights.sum(dtype=torch.float64)),
+            monotone=rule.monotone[columns] if len(rule.monotone) else rule.monotone,
+            groups=rule.groups[columns],
+        )
+        scores = None
+        if earlier is not None:
+            ones = earlier.values.new_ones(earlier.trees.n_members)
+            scores = sum_trees(earlier.trees, rows.rows_for(earlier), ones)
+        return BoostedModel(rows, rule, self.loss, weights, held, scores)
+
+    def _pack(
+        self,
+        model: BoostedModel,
+        n_rounds: int,
+        earlier: PackedTrees | None,
+        shift: Tensor | float = 0.0,
+    ) -> PackedTrees:
+        if model.n_rounds == 0:
+            if earlier is None:
+                raise self.run.interruption or RuntimeError("No round was fitted.")
+            return earlier
+        trees = select(join(model.take_trees()), slice(n_rounds))
+        return model.rows.pack([model.with_baseline(trees, shift)], earlier)
+
+    def _evaluate(self, raw: Tensor, rows: Dataset) -> dict[str, float]:
+        is_known = rows.target < rows.n_classes if rows.n_classes else rows.row_weights()
+        y, outputs = loss_target(rows.target), self._outputs(raw)
+        metrics = {"loss": self.loss.mean(raw.T, y * is_known, is_known.double())}
+        metrics |= curve_point(outputs, rows.target)
+        if self.score:
+            metrics["score"] = self.score(outputs, rows.target, None)
+        return {f"eval/{name}": value for name, value in metrics.items()}
+
+    def _score_fold(self, model: BoostedModel, rows: Tensor) -> float:
+        assert self.score is not None
+        weights = None if self.data.weights is None else self.weights[rows]
+        return self.score(
+            self._outputs(model.state.raw[:, rows].T), self.data.target[rows], weights
+        )
+
+    def _outputs(self, raw: Tensor) -> Tensor:
+        if type(self.loss) is Quantile:
+            return central_quantile(raw, self.loss.shares)
+        return apply_link(self.loss.link, raw)
+
+
+def central_quantile(raw: Tensor, shares: Any) -> Tensor:
+    """Of (rows, quantiles) scores, once they are in order, the one nearest to the median."""
+    if len(set(shares)) == 1:
+        return raw
+    middle = min(range(len(shares)), key=lambda k: abs(shares[k] - 0.5))
+    return raw.sort(dim=1).values[:, middle : middle + 1]
+
+
+def _scores(packed: PackedTrees, table: Any) -> Tensor:
+    return packed.total(table, packed.values.new_ones(packed.trees.n_members), False, slice(None))
+
+
+def _mean(values: Any) -> float:
+    return sum(values) / len(values)

@@ -1,0 +1,240 @@
+"""The built-in losses. Raw scores are (outputs, rows); `y` is labels, or (outputs, rows) values."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchens.trees import newton, rules
+from torchens.trees.booster import Objective
+from torchens.trees.engines import engine_for
+
+_HUBER_QUANTILE = 0.9
+
+
+class Loss:
+    kind = newton.GIVEN
+    link = "identity"
+    max_step = math.inf  # Where the Hessian vanishes, a Newton step can be far too long.
+    has_unit_hessians = False
+    unit = 1.0
+
+    def __init__(self, y: Tensor, n_outputs: int) -> None:
+        self.n_outputs = n_outputs
+
+    def objective(self) -> Objective:
+        return Objective(self.kind, self.n_outputs, self.unit, self.has_unit_hessians)
+
+    def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
+        """The best constant scores, (outputs,)."""
+        raise NotImplementedError
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        """Each row's loss."""
+        raise NotImplementedError
+
+    def mean(self, raw: Tensor, y: Tensor, weights: Tensor) -> float:
+        return float((self.values(raw, y) * weights).sum() / weights.sum())
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Gradients in `unit`s, and Hessians unless they are 1. Engines derive their own losses."""
+        raise NotImplementedError
+
+
+class SquaredError(Loss):
+    kind, has_unit_hessians = newton.SQUARED, True
+
+    def __init__(self, y: Tensor, n_outputs: int) -> None:
+        super().__init__(y, n_outputs)
+        spread = (y.amax(1) / 2 - y.amin(1) / 2).max()
+        self.unit = float(rules.power_of_two(rules.exponent(spread).clamp(-1000, 1000)))
+
+    def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
+        return y[:, 0] + _mean((y - y[:, :1]) / self.unit, weights) * self.unit
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        return newton.squared(raw, y)[0].sum(0)
+
+
+class Quantile(SquaredError):
+    """The pinball loss, for one share or several."""
+
+    kind = newton.GIVEN
+
+    def __init__(self, y: Tensor, shares: Sequence[float]) -> None:
+        super().__init__(y, len(shares))
+        self.shares, self._column, self.unit = shares, y.new_tensor(shares)[:, None], 1.0
+
+    def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
+        rows, leaves = y.expand(self.n_outputs, -1), torch.zeros_like(weights, dtype=torch.int32)
+        return torch.cat(
+            [
+                leaf_quantiles(row, weights, leaves, 1, share)
+                for row, share in zip(rows, self.shares, strict=True)
+            ]
+        )
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        return (self._column * (y - raw) + (raw - y).clamp(min=0)).sum(0)
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        sign = (raw - y).sign_()
+        return sign * (0.5 + sign * (0.5 - self._column)), None
+
+    def best_steps(
+        self, residuals: Tensor, weights: Tensor, leaves: Tensor, n_leaves: int, output: int
+    ) -> Tensor:
+        """Each leaf's exact step, since a Newton step says nothing here about the distance."""
+        return leaf_quantiles(residuals, weights, leaves, n_leaves, self.shares[output])
+
+
+class AbsoluteError(Quantile):
+    def __init__(self, y: Tensor, n_outputs: int) -> None:
+        super().__init__(y, [0.5] * n_outputs)
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        return (raw - y).abs().sum(0)
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        return (raw - y).sign_(), None
+
+
+class Huber(AbsoluteError):
+    """Squared for the smallest nine tenths of the residuals, and linear beyond.
+
+    That limit moves each round, so rounds are compared by their absolute error.
+    """
+
+    def __init__(self, y: Tensor, n_outputs: int) -> None:
+        super().__init__(y, n_outputs)
+        self.unit = SquaredError(y, n_outputs).unit
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        errors, leaves = raw - y, torch.zeros_like(weights, dtype=torch.int32)
+        limits = [
+            leaf_quantiles(row, weights * row.sign(), leaves, 1, _HUBER_QUANTILE)
+            for row in errors.abs()
+        ]
+        self.limits = torch.stack(limits)
+        return errors.clamp(-self.limits, self.limits) / self.unit, None
+
+    def best_steps(
+        self, residuals: Tensor, weights: Tensor, leaves: Tensor, n_leaves: int, output: int
+    ) -> Tensor:
+        medians, limit = (
+            leaf_quantiles(residuals, weights, leaves, n_leaves, 0.5),
+            self.limits[output],
+        )
+        pulls = (residuals - medians[leaves]).clamp(-limit, limit) * weights
+        return medians + (
+            leaves.bincount(pulls, n_leaves) / leaves.bincount(weights.double(), n_leaves)
+        ).nan_to_num(0.0)
+
+
+class Poisson(Loss):
+    link, max_step = "exp", 2.0
+
+    def __init__(self, y: Tensor, n_outputs: int) -> None:
+        super().__init__(y, n_outputs)
+        if y.min() < 0 or not y.any(1).all():
+            raise ValueError(
+                f"loss='poisson' needs y that is not negative or all zero; its least is {float(y.min())}."
+            )
+        self._scale = y.mean(1, keepdim=True).clamp(max=1)  # Or L2 would swamp tiny rates.
+
+    def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
+        return _mean(y, weights).clamp(min=1e-300).log()
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        """Half the deviance."""
+        return (y.xlogy(y) - y * raw - y + raw.exp()).sum(0)
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        expected = raw.exp()
+        return (expected - y) / self._scale, expected / self._scale
+
+
+class Gamma(Poisson):
+    def __init__(self, y: Tensor, n_outputs: int) -> None:
+        self.n_outputs = n_outputs
+        if y.min() <= 0:
+            raise ValueError(f"loss='gamma' needs positive y, but its least is {float(y.min())}.")
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        """Half the deviance."""
+        excess = y.log() - raw
+        return (excess.expm1() - excess).sum(0)
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        ratio = y * (-raw).exp()
+        return 1 - ratio, ratio
+
+
+class LogLoss(Loss):
+    max_step = 10.0
+
+    def __init__(self, y: Tensor, n_classes: int) -> None:
+        is_binary = n_classes == 2
+        super().__init__(y, 1 if is_binary else n_classes)
+        self.kind, self.link = (
+            (newton.LOGISTIC, "sigmoid") if is_binary else (newton.SOFTMAX, "softmax")
+        )
+        self._n_classes = n_classes
+
+    def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
+        shares = y.bincount(weights.double(), self._n_classes)
+        logs = torch.where(
+            shares > 0, shares, 0.5 * shares[shares > 0].min()
+        ).log()  # A fold may lack a class.
+        return logs.diff() if self._n_classes == 2 else logs - logs.mean()
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        if self._n_classes == 2:
+            return newton.logistic(raw[0], y == 1)[0]
+        return -raw.log_softmax(0).gather(0, y[None])[0]
+
+
+class Exponential(LogLoss):
+    """AdaBoost's loss, whose scores are half the log odds."""
+
+    def __init__(self, y: Tensor, n_classes: int) -> None:
+        if n_classes != 2:
+            raise ValueError(f"loss='exponential' needs two classes, but y has {n_classes}.")
+        super().__init__(y, n_classes)
+        self.kind, self.link = newton.GIVEN, "double_sigmoid"
+
+    def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
+        return super().baseline(y, weights) / 2
+
+    def values(self, raw: Tensor, y: Tensor) -> Tensor:
+        return (raw[0] * (1 - 2 * y)).clamp(max=80).exp()
+
+    def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        losses = self.values(raw, y)[None]
+        return losses * (1 - 2 * y), losses
+
+
+def apply_link(link: str, raw: Tensor) -> Tensor:
+    """Predictions or probabilities from (rows, outputs) scores."""
+    if link in ("sigmoid", "double_sigmoid"):
+        odds = raw if link == "sigmoid" else 2 * raw
+        return torch.cat([-odds, odds], dim=1).sigmoid()
+    return raw.softmax(1) if link == "softmax" else raw.exp() if link == "exp" else raw
+
+
+def leaf_quantiles(
+    values: Tensor, weights: Tensor, leaves: Tensor, n_leaves: int, share: float
+) -> Tensor:
+    """The weighted quantile in each leaf, midway where it falls between two rows; 0 if empty."""
+    order = engine_for(values.device).argsort(values[None])[0]
+    if n_leaves > 1:
+        order = order[leaves[order].argsort(stable=True)]
+    running, sizes = weights[order].double().cumsum(0), leaves.bincount(weights.double(), n_leaves)
+    marks, nudge = sizes.cumsum(0) - sizes * (1 - share), sizes * 1e-9
+    ends = torch.searchsorted(running, torch.stack([marks - nudge, marks + nudge]))
+    return (values[order[ends.clamp(max=len(order) - 1)]] / 2).sum(0) * (sizes > 0)
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights).sum(1) / weights.sum(dtype=torch.float64)

@@ -1,0 +1,130 @@
+"""Early stopping: which rows to hold out, how to score them, and when to give up."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import get_scorer
+from torch import Tensor
+
+from torchens.data.dataset import Dataset
+
+type Array = np.ndarray[Any, Any]
+type Fold = tuple[Array, Array]  # The rows to train on, and those to hold out.
+
+
+class Patience:
+    """Follows a loss, and says when it has not fallen for some steps."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._step, self._least = steps, 0, math.inf
+        self.best_step = 1
+
+    def is_best(self, loss: float) -> bool:
+        self._step += 1
+        if loss < self._least - 1e-7 * abs(loss):
+            self._least, self.best_step = loss, self._step
+        return self.best_step == self._step
+
+    @property
+    def is_spent(self) -> bool:
+        return self._step - self.best_step >= self._steps
+
+
+def make_folds(cv: Any, data: Dataset, seed: int) -> list[Fold]:
+    """From a share to hold out, a number of folds or a splitter. Groups are never divided."""
+    n_rows, target = data.table.n_rows, data.target.numpy(force=True)
+    if hasattr(cv, "split"):
+        name = type(cv).__name__
+        groups = (
+            data.groups
+            if "Group" in name or not type(cv).__module__.startswith("sklearn")
+            else None
+        )
+        folds = list(cv.split(np.empty((n_rows, 0)), target, groups))
+        if len(folds) > 1 and all(train.max() < held.min() for train, held in folds):
+            folds = folds[-1:]  # A time splitter: the latest rows are most like the future.
+        if data.groups is not None:
+            folds = [(t[~np.isin(data.groups[t], data.groups[h])], h) for t, h in folds]
+    else:
+        places = _deal(data, target, np.random.default_rng(seed))
+        is_share = isinstance(cv, float | np.floating)
+        turns = (
+            [(places + 1) * cv // 1 > places * cv // 1]
+            if is_share
+            else [places % cv == i for i in range(cv)]
+        )
+        folds = [(np.flatnonzero(~is_held), np.flatnonzero(is_held)) for is_held in turns]
+    folds = [(train, held) for train, held in folds if len(train) and len(held)]
+    if not folds:
+        raise ValueError(
+            f"cv={cv!r} leaves no rows to train on or none to hold out. Give more rows or groups, "
+            "or pass early_stopping=False."
+        )
+    return folds
+
+
+def _deal(data: Dataset, target: Array, generator: np.random.Generator) -> Array:
+    """A shuffled place for each row, shared by a group, or else with each class in one run."""
+    if data.groups is not None:
+        return generator.permutation(data.groups.max() + 1)[data.groups]
+    order = generator.permutation(len(target))
+    if data.n_classes:
+        order = order[
+            target[order].astype(np.min_scalar_type(data.n_classes)).argsort(kind="stable")
+        ]
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
+
+
+def scorer_for(
+    metric: Any, classes: Array | None
+) -> Callable[[Tensor, Tensor, Tensor | None], float]:
+    """A function of outputs, target and weights, from a scikit-learn scorer or its name."""
+    if not (isinstance(metric, str) or callable(metric)):
+        raise TypeError(f"metric must be a scikit-learn scorer or its name, but it is {metric!r}.")
+    if getattr(metric, "__module__", "").startswith("sklearn.metrics") and hasattr(
+        metric, "__name__"
+    ):
+        raise TypeError(f"metric must be a scorer: pass make_scorer({metric.__name__}).")
+    try:
+        scorer = get_scorer(metric)
+    except ValueError as error:
+        raise ValueError(
+            f"metric={metric!r} is not one of sklearn.metrics.get_scorer_names()."
+        ) from error
+
+    def score(outputs: Tensor, target: Tensor, weights: Tensor | None) -> float:
+        extra = {} if weights is None else {"sample_weight": weights.numpy(force=True)}
+        if classes is None:
+            y, X = target.squeeze(1).numpy(force=True), outputs.squeeze(1).numpy(force=True)
+            return float(scorer(_KnownValues(), X, y, **extra))
+        is_known = target < len(classes)
+        y = classes[target[is_known].numpy(force=True)]
+        extra = {name: value[is_known.numpy(force=True)] for name, value in extra.items()}
+        return float(
+            scorer(_KnownProbabilities(classes), outputs[is_known].numpy(force=True), y, **extra)
+        )
+
+    return score
+
+
+class _KnownValues(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """A scorer wants an estimator. These are given the finished predictions in place of X."""
+
+    def predict(self, X: Array) -> Array:
+        return X
+
+
+class _KnownProbabilities(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    def __init__(self, classes_: Array) -> None:
+        self.classes_ = classes_
+
+    def predict_proba(self, X: Array) -> Array:
+        return X
+
+    def predict(self, X: Array) -> Array:
+        return self.classes_[X.argmax(1)]

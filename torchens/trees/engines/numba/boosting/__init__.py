@@ -1,0 +1,65 @@
+"""Gradient boosting on the CPU."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numba
+
+from torchens.core import threads
+from torchens.trees.engines.numba.boosting import rounds, team
+from torchens.trees.engines.numba.boosting.plan import BLOCK, make_plan, make_space
+from torchens.trees.engines.numba.jit import views
+from torchens.trees.layout import Boosting, SparseBins
+
+_LEAST_WORK = 1 << 15  # Cells of the table and its histograms, for each thread.
+_NAP = 1e-4  # Seconds.
+
+
+class NumbaRounds:
+    """Lays the bins out once, for any number of models."""
+
+    def __init__(self, tensors: SparseBins, n_trees: int) -> None:
+        bins = views(tensors)
+        n_rows, n_features = bins.dense.shape[1], len(bins.n_bins)
+        work = n_trees * (n_rows * n_features + 32 * int(bins.n_bins.sum()))
+        most = n_trees if n_trees > 1 else max(n_features // 2, n_rows // (16 * BLOCK))
+        self._n_threads = max(1, min(threads.count(), most, work // _LEAST_WORK))
+        self._n_shards = self._n_threads if n_trees == 1 else 1
+        self._bins, self._plan = bins, make_plan(bins, self._n_shards)
+
+    @contextmanager
+    def stepper(self, tensors: Boosting) -> Iterator["_Stepper"]:
+        state = views(tensors)
+        n_spaces = self._n_threads // self._n_shards
+        space = make_space(state, self._plan, n_spaces, self._n_shards, self._n_threads)
+        if state.has_counts:
+            space.words[:, :, state.values.shape[3]] = 1
+        stepper = _Stepper((state, self._bins, self._plan, space))
+        with threads.beside(stepper.help, range(1, self._n_threads)):
+            try:
+                yield stepper
+            finally:
+                stepper.board[team.DISMISSED] = True
+
+
+class _Stepper:
+    def __init__(self, parts: tuple[Any, ...]) -> None:
+        self.board, self._parts = team.new_board(), parts
+        # Working out the types of so many arrays anew would cost as much as a small tree.
+        self._run = rounds.run.compile(
+            tuple(map(numba.typeof, (parts, self.board, 0, 0, 0, 0, True)))
+        )
+
+    def grow(self, slot: int, key: int, is_random: bool, then_add: bool) -> tuple[float, float]:
+        command = rounds.GROW | (rounds.ADD * then_add)
+        return self._run(self._parts, self.board, 0, command, slot, key, is_random)
+
+    def add(self, slot: int) -> tuple[float, float]:
+        return self._run(self._parts, self.board, 0, rounds.ADD, slot, 0, False)
+
+    def help(self, thread: int) -> None:
+        while not self.board[team.DISMISSED]:
+            self._run(self._parts, self.board, thread, rounds.HELP, 0, 0, False)
+            time.sleep(_NAP)

@@ -1,0 +1,100 @@
+"""Summing a node's histogram for one group of features."""
+
+from typing import Any
+
+from torchens.trees.engines.numba.instructions import add_four, add_two, prefetch
+from torchens.trees.engines.numba.jit import Array, called, i64, inlined, u
+
+_AHEAD = 12
+
+
+@called
+def sum_group(
+    plan: Any, group: int, rows: Array, spans: Array, words: Array, total: Array, cells: Array
+) -> None:
+    """Fill the group's part of `cells`, from the `rows` within (shards, 4) `spans`."""
+    first, end, lists = plan.groups[group, 0], plan.groups[group, 1], plan.groups[group, 2]
+    width = words.shape[1]
+    mine = cells[plan.first_cell[first] * width : plan.first_cell[end] * width]
+    for i in range(len(mine)):
+        mine[i] = 0
+    for shard in range(len(spans)):
+        listed = rows[spans[shard, 0] : spans[shard, 1]]
+        # A constant width makes each of these a loop of its own.
+        if lists >= 0 and width == 1:
+            _add_sparse(plan.row_starts[lists], plan.row_cells, listed, words, 1, mine)
+        elif lists >= 0 and width == 2:
+            _add_sparse(plan.row_starts[lists], plan.row_cells, listed, words, 2, mine)
+        elif lists >= 0:
+            _add_sparse(plan.row_starts[lists], plan.row_cells, listed, words, width, mine)
+        elif width == 1:
+            _add_dense(plan, first, end, listed, words, 1, cells)
+        elif width == 2:
+            _add_dense(plan, first, end, listed, words, 2, cells)
+        else:
+            _add_dense(plan, first, end, listed, words, width, cells)
+    for place in range(first, end if lists >= 0 else first):
+        start, stop = i64(plan.first_cell[u(place)]), i64(plan.first_cell[u(place + 1)])
+        for k in range(width):
+            rest = total[k]
+            for cell in range(start, stop):
+                rest -= cells[u(cell * width + k)]
+            cells[u((start + plan.common_cell[u(place)]) * width + k)] = rest
+
+
+@inlined
+def _add(cells: Array, cell: int, words: Array, row: int, word: int, width: int) -> None:
+    if width == 1:
+        cells[u(cell)] += word
+    elif width == 2:
+        add_two(cells, 2 * cell, words, 2 * row)
+    else:
+        for k in range(width >> 2):
+            add_four(cells, cell * width + 4 * k, words, row * width + 4 * k)
+
+
+@inlined
+def _add_dense(
+    plan: Any, first: int, end: int, rows: Array, words: Array, width: int, cells: Array
+) -> None:
+    """Two rows at a time, which halves the cost of the loop over features."""
+    by_row, offsets, stride, last = (
+        plan.by_row,
+        plan.first_cell[first:end],
+        plan.by_row.shape[1],
+        len(rows) - 1,
+    )
+    for pair in range(len(rows) >> 1):
+        for i in range(2):
+            ahead = i64(rows[u(min(2 * pair + i + _AHEAD, last))])
+            prefetch(by_row, ahead * stride + first)
+            prefetch(by_row, ahead * stride + end - 1)
+            prefetch(words, ahead * width)
+        a, b = i64(rows[2 * pair]), i64(rows[2 * pair + 1])
+        word_a, word_b = words.flat[u(a * width)], words.flat[u(b * width)]
+        at_a, at_b = a * stride + first, b * stride + first
+        for j in range(len(offsets)):
+            offset = i64(offsets[j])
+            cell_a, cell_b = offset + by_row.flat[u(at_a + j)], offset + by_row.flat[u(at_b + j)]
+            _add(cells, cell_a, words, a, word_a, width)
+            _add(cells, cell_b, words, b, word_b, width)
+    for j in range(len(offsets) * (len(rows) & 1)):
+        a = i64(rows[last])
+        cell = i64(offsets[j]) + by_row.flat[u(a * stride + first + j)]
+        _add(cells, cell, words, a, words.flat[u(a * width)], width)
+
+
+@inlined
+def _add_sparse(
+    starts: Array, listed: Array, rows: Array, words: Array, width: int, cells: Array
+) -> None:
+    last = len(rows) - 1
+    for i in range(len(rows)):
+        prefetch(starts, i64(rows[u(min(i + 2 * _AHEAD, last))]))
+        ahead, row = i64(rows[u(min(i + _AHEAD, last))]), i64(rows[i])
+        prefetch(listed, starts[u(ahead)])
+        prefetch(listed, starts[u(ahead + 1)] - 1)
+        prefetch(words, ahead * width)
+        word = words.flat[u(row * width)]
+        for entry in range(starts[u(row)], starts[u(row + 1)]):
+            _add(cells, i64(listed[u(entry)]), words, row, word, width)

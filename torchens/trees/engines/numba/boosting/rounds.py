@@ -1,0 +1,220 @@
+"""A whole round in one kernel: the grower's loop, fused, because a level takes microseconds.
+
+Of two children only the smaller is summed; the other's histogram is the parent's less that one.
+With one tree a round, threads share each node: rows by shard and features by group. With several
+trees, each thread grows its own.
+"""
+
+from typing import Any
+
+from torchens.trees import newton, rules
+from torchens.trees.engines.numba.boosting import nodes as book
+from torchens.trees.engines.numba.boosting import passes, team
+from torchens.trees.engines.numba.boosting.histograms import sum_group
+from torchens.trees.engines.numba.boosting.plan import (
+    IS_OPEN,
+    IS_PARTED,
+    IS_RANDOM,
+    KEPT,
+    LARGE,
+    N_NODES,
+    NODE_GAIN,
+    ROUND_KEY,
+    SLOT,
+    SMALL,
+    SUBTRACTS,
+    TREE_INDEX,
+    TREE_KEY,
+)
+from torchens.trees.engines.numba.boosting.search import search_group
+from torchens.trees.engines.numba.instructions import atomic_read
+from torchens.trees.engines.numba.jit import Array, called, inlined, kernel
+from torchens.trees.layout import FEATURE
+
+GROW, ADD, HELP = 1, 2, 4  # What `run` is to do; GROW and ADD combine.
+_ADVANCE, _TREE, _PLANT, _PARTITION, _SEARCH, _MARK = range(6)
+_PATIENCE = 1 << 19  # How often a helper looks at an empty board before it goes to sleep.
+_LEAST_ROWS, _LEAST_CELLS = 1 << 10, 1 << 12  # Less is not worth sharing.
+
+
+@kernel
+def run(
+    parts: Any, board: Array, thread: int, command: int, slot: int, key: int, is_random: bool
+) -> tuple[float, float]:
+    """`parts` is the state, bins, plan and space. Returns the training and held-out loss sums."""
+    state, space = parts[0], parts[3]
+    for stage in range(3):
+        if command == HELP:
+            is_due = stage == 0
+        else:  # Derivatives that were given must be sized before trees can grow on them.
+            is_due = command & (ADD if stage == 2 else GROW) and (
+                stage or state.loss == newton.GIVEN
+            )
+            for job in space.job:
+                job[SLOT], job[ROUND_KEY], job[IS_RANDOM] = slot if stage else -1, key, is_random
+            if is_due:
+                n_tasks = len(state.leaf_of) if stage == 1 else len(space.lefts)
+                if n_tasks > 1:
+                    team.post(board, _TREE if stage == 1 else _ADVANCE, n_tasks)
+                else:
+                    _do_large(parts, board, 0, _TREE if stage == 1 else _ADVANCE, 0)
+        idle = 0
+        while is_due and idle < (_PATIENCE if thread else 1):
+            task = team.take(board, thread == 0)
+            if task >= 0:
+                _do_large(parts, board, thread, board[team.KIND], task)
+                team.finish(board)
+            idle = 0 if task >= 0 else _PATIENCE if atomic_read(board, team.DISMISSED) else idle + 1
+        if thread == 0:
+            team.wait(board)
+    trained = held_out = 0.0
+    for sums in space.block_sums:
+        trained, held_out = trained + sums[-1, 0], held_out + sums[-1, 1]
+    return trained, held_out
+
+
+@called
+def _do_large(parts: Any, board: Array, thread: int, kind: int, task: int) -> None:
+    state, space = parts[0], parts[3]
+    if kind == _ADVANCE:
+        start, stop = passes.shard_rows(len(state.weights), task, len(space.lefts))
+        passes.advance(state, space, thread, start, stop)
+    elif kind == _TREE:
+        _grow(parts, board, thread if len(space.job) > 1 else 0, thread, task)
+    else:
+        _do(parts, 0, thread, kind, task)
+
+
+@inlined
+def _grow(parts: Any, board: Array, own: int, thread: int, tree: int) -> None:
+    state, bins, plan, space = parts
+    job, nodes, free, waiting = (
+        space.job[own],
+        space.nodes[own],
+        space.free[own],
+        space.waiting[own],
+    )
+    job[TREE_INDEX], job[TREE_KEY] = tree, rules.draw(job[ROUND_KEY], tree)
+    book.set_units(state, space, own)
+    _share(parts, board, own, thread, _PLANT, True)
+    book.open_root(state, space, own)
+    parent, small, large, n_waiting = -1, 0, -1, 0
+    while True:
+        if nodes[small, IS_OPEN] or (large >= 0 and nodes[large, IS_OPEN]):
+            job[SMALL], job[LARGE], job[SUBTRACTS] = (
+                small,
+                large,
+                parent >= 0 and nodes[parent, KEPT] >= 0,
+            )
+            nodes[small, KEPT] = book.take_histogram(free)
+            if large >= 0:
+                nodes[large, KEPT] = (
+                    nodes[parent, KEPT] if job[SUBTRACTS] else book.take_histogram(free)
+                )
+            work = _count(space, own, small) * len(plan.features) + 2 * plan.first_cell[-1]
+            _share(parts, board, own, thread, _SEARCH, work >= _LEAST_CELLS)
+            for node in range(max(0, min(small, large)), max(small, large) + 1):
+                can_split = book.adopt_best(space, own, len(plan.groups), node, int(node == large))
+                waiting[n_waiting] = node
+                n_waiting += can_split
+                if not can_split or free[0] < 2:  # Its children will both be summed, if need be.
+                    book.release_histogram(free, nodes[node])
+        elif parent >= 0:
+            book.release_histogram(free, nodes[parent])
+        if n_waiting == 0 or _is_full(state, job):
+            break
+
+        # Without a limit on leaves the order is free, and depth first keeps few histograms.
+        chosen = n_waiting - 1
+        for i in range(n_waiting - 2 if state.rule.max_leaves else -1, -1, -1):
+            if (
+                space.reals[own, waiting[i], NODE_GAIN]
+                >= space.reals[own, waiting[chosen], NODE_GAIN]
+            ):
+                chosen = i
+        parent, n_waiting = waiting[chosen], n_waiting - 1
+        for i in range(chosen, n_waiting):
+            waiting[i] = waiting[i + 1]
+        small = book.open_children(state, space, own, parent)
+        large, feature = small + 1, nodes[parent, FEATURE]
+        if nodes[small, IS_OPEN] or nodes[large, IS_OPEN] or bins.place[feature] < 0:
+            job[SMALL] = parent
+            _toggle_column(bins, feature, space.column[own])
+            _share(parts, board, own, thread, _PARTITION, _count(space, own, parent) >= _LEAST_ROWS)
+            _toggle_column(bins, feature, space.column[own])
+            if _count(space, own, small) > _count(space, own, large):
+                small, large = large, small
+        else:
+            nodes[small, IS_PARTED] = nodes[large, IS_PARTED] = False
+    book.write_tree(state, space, own)
+    _share(parts, board, own, thread, _MARK, True)
+
+
+@inlined
+def _is_full(state: Any, job: Array) -> bool:
+    return job[N_NODES] > 2 * state.tests.shape[2]
+
+
+@inlined
+def _count(space: Any, own: int, node: int) -> int:
+    size = 0
+    for spans in space.spans[own]:
+        size += spans[node, 1] - spans[node, 0]
+    return size
+
+
+@inlined
+def _toggle_column(bins: Any, feature: int, column: Array) -> None:
+    """Spread a sparse feature over the all-zero `column`, or take it off again."""
+    for entry in range(bins.starts[feature], bins.starts[feature + 1]):
+        column[bins.rows[entry]] ^= bins.codes[entry] ^ bins.common[feature]
+
+
+@inlined
+def _share(parts: Any, board: Array, own: int, thread: int, kind: int, is_large: bool) -> None:
+    n_shards = parts[3].spans.shape[1]
+    n_tasks = len(parts[2].groups) if kind == _SEARCH else n_shards
+    is_shared, task = is_large and n_shards > 1, -1
+    if is_shared:
+        team.post(board, kind, n_tasks)
+    while True:
+        task = team.take(board, True) if is_shared else task + 1
+        if not 0 <= task < n_tasks:
+            break
+        _do(parts, own, thread, kind, task)
+        if is_shared:
+            team.finish(board)
+    if is_shared:
+        team.wait(board)
+
+
+@called
+def _do(parts: Any, own: int, thread: int, kind: int, task: int) -> None:
+    state, bins, plan, space = parts
+    job, nodes = space.job[own], space.nodes[own]
+    if kind == _PLANT:
+        passes.plant(state, space, own, task)
+    elif kind == _PARTITION:
+        passes.partition(bins, space, own, thread, task, job[SMALL])
+    elif kind == _MARK:
+        passes.mark_leaves(state, bins, space, own, thread, task)
+    for side in range(2 if kind == _SEARCH else 0):
+        node = job[LARGE] if side else job[SMALL]
+        if side and (node < 0 or not nodes[node, IS_OPEN]):
+            break
+        cells, total = space.histograms[own, nodes[node, KEPT]], space.sums[own, node, 0]
+        if side and job[SUBTRACTS]:
+            first, end = (
+                plan.first_cell[plan.groups[task, 0]],
+                plan.first_cell[plan.groups[task, 1]],
+            )
+            mine = cells[first * len(total) : end * len(total)]
+            other = space.histograms[own, nodes[job[SMALL], KEPT], first * len(total) :]
+            for i in range(len(mine)):
+                mine[i] -= other[i]
+        else:
+            spans = space.spans[own, :, node]
+            sum_group(plan, task, space.rows[own, 0], spans, space.words[own], total, cells)
+        if nodes[node, IS_OPEN]:
+            found = space.found[own, task, side]
+            search_group(state, bins, plan, space, own, thread, task, node, cells, found)
