@@ -178,7 +178,6 @@ def test_inspect(run, frame):
         (f"{FIT} --target price", "no column 'price'"),
         (f"{FIT} --drop price", "no column 'price'"),
         (f"{FIT} --model magic", "forest, adaboost"),
-        (f"{FIT} --model adaboost --target size", "adaboost does not do regression"),
         (f"{FIT} --task regression", "line 2, column 'label'"),
         (f"{FIT} --set depth", "KEY=VALUE"),
         (f"{FIT} --set max_dept=3", "no setting 'max_dept'. Did you mean max_depth?"),

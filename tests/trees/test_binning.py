@@ -8,7 +8,7 @@ from scipy import sparse
 
 from tests.trees.support import awkward_table, dataset, on_each_engine
 from torchens import use_engine
-from torchens.trees.binning import bin_table
+from torchens.trees.binning import BinnedTable
 from torchens.trees.engines import engine_for
 from torchens.trees.layout import GAP_BIN
 
@@ -16,11 +16,12 @@ from torchens.trees.layout import GAP_BIN
 def binned(X, max_bins=255, weights=None):
     data = dataset(X, np.zeros(X.shape[0]), weights)
     used, engine = torch.ones(X.shape[1], dtype=torch.bool), engine_for(data.table.device)
-    return bin_table(data.table, used, data.weights, max_bins, engine)
+    table = BinnedTable(data.table, used, data.weights, max_bins, engine)
+    return table.bins, table.ranges
 
 
 def codes(X, max_bins=255, weights=None):
-    return binned(X, max_bins, weights)[0].by_row.numpy()
+    return binned(X, max_bins, weights)[0].by_column().T.numpy()
 
 
 @on_each_engine
@@ -30,9 +31,8 @@ def test_bins_are_few_ordered_and_hold_their_ranges(engine, max_bins, n_rows):
     X = awkward_table(n_rows)
     with use_engine(engine):
         bins, ranges = binned(X, max_bins)
-    assert_array_equal(bins.by_column.T, bins.by_row)
-    assert_array_equal(bins.by_row == GAP_BIN, np.isnan(X))
-    for index, (column, code) in enumerate(zip(X.T, bins.by_column.numpy(), strict=True)):
+    assert_array_equal(bins.by_column().T == GAP_BIN, np.isnan(X))
+    for index, (column, code) in enumerate(zip(X.T, bins.by_column().numpy(), strict=True)):
         n_bins, n_values = int(bins.n_bins[index]), len(np.unique(column[code != GAP_BIN]))
         assert n_bins == n_values if n_values <= max_bins else 2 <= n_bins <= max_bins
         own = slice(*ranges.starts[index : index + 2])

@@ -46,18 +46,18 @@ def test_a_batch_equals_separate_fits_to_the_weighted_rows(engine, container, n_
         member = select(batch, slice(index, index + 1))
         expected = trees_of(alone)
         assert (member.feature, member.threshold) == (expected.feature, expected.threshold)
-        assert search.training_labels(member).tolist() == alone.predict(X).tolist()
+        assert search.training_answers(member).tolist() == alone.predict(X).tolist()
 
 
 @on_each_engine
-def test_training_labels_equal_a_walk_for_subsets(engine):
+def test_training_answers_equal_a_walk_for_subsets(engine):
     X = awkward_table(301)[:, CATEGORIES]
     with use_engine(engine):
         search = StumpSearch(dataset(X, target_for(X, 3), categories=[0, 1]), seed=0)
         for vector in weight_vectors(301):
             stump = search.grow(vector[None], torch.arange(1))
             walked = sum_trees(stump, search.table, vector.new_ones(1)).argmax(1)
-            assert search.training_labels(stump).tolist() == walked.tolist()
+            assert search.training_answers(stump).tolist() == walked.tolist()
 
 
 @pytest.mark.parametrize("chunk_cells", [1, 2000, 1 << 22])

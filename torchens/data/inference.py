@@ -27,7 +27,7 @@ def infer_schema(source: Source, categorical_features: Any = None) -> tuple[Sche
     labels = source.labels() if isinstance(source, Frame) else None
     names = list(map(str, labels)) if labels else [f"x{i}" for i in range(source.n_columns)]
     check_distinct(names)
-    categorical = _chosen_columns(categorical_features, names)
+    categorical = chosen_columns(categorical_features, names)
 
     matrix = source.matrix()
     usual: Kind
@@ -129,7 +129,7 @@ def _large_integer_columns(matrix: Any) -> set[int]:
     return set((abs(matrix.astype(np.float64)) >= MAX_EXACT_INTEGER).nonzero()[1].tolist())
 
 
-def _chosen_columns(choice: Any, names: list[str]) -> set[int]:
+def chosen_columns(choice: Any, names: list[str]) -> set[int]:
     """The indices that `categorical_features` stands for."""
     if choice is None:
         return set()

@@ -69,8 +69,15 @@ class Table:
         raise IndexError("There is no such column.")
 
     def row_chunks(self, max_cells: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield rows as contiguous matrices: float32 if that loses nothing, else float64."""
+        """Yield rows as contiguous matrices: float32 if that loses nothing, else float64.
+
+        A matrix may be overwritten when the next is asked for.
+        """
         n_rows, step = self.n_rows, max(1, max_cells // self.n_columns)
+        if len(self.blocks) == 1 and not isinstance(self.blocks[0], Tensor):
+            for rows, x in _spread_rows(self.blocks[0].tocsr(), step):
+                yield rows, x.to(self.device)
+            return
         blocks = [b if isinstance(b, Tensor) else b.tocsr() for b in self.blocks]
         for start in range(0, n_rows, step):
             rows = slice(start, min(start + step, n_rows))
@@ -98,7 +105,9 @@ class Table:
             result[rows] = part
         return function(slice(0, 0), self.dense()) if result is None else result
 
-    def column_chunks(self, max_cells: int) -> Iterator[tuple[slice, Tensor | sparse.csc_array]]:
+    def column_chunks(
+        self, max_cells: int, max_stored: int
+    ) -> Iterator[tuple[slice, Tensor | sparse.csc_array]]:
         """Yield runs of columns, dense ones as (rows, columns) floats and sparse ones as CSC."""
         first = 0
         for block in self.blocks:
@@ -110,7 +119,7 @@ class Table:
                     columns = slice(first + start, first + start + part.shape[1])
                     yield columns, part.to(self.device, exact_float(part))
             else:
-                block, step = block.tocsc(), max(1, max_cells * width // (block.nnz + width))
+                block, step = block.tocsc(), max(1, max_stored * width // (block.nnz + width))
                 for start in range(0, width, step):
                     stop = min(start + step, width)
                     yield slice(first + start, first + stop), block[:, start:stop]
@@ -134,6 +143,19 @@ def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     # Unlike from_numpy, DLPack takes read-only arrays without a warning.
     return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)
+
+
+def _spread_rows(block: sparse.csr_array, step: int) -> Iterator[tuple[slice, Tensor]]:
+    """One buffer serves every chunk, since clearing the stored cells is far less than all."""
+    n_rows, width = block.shape
+    buffer = np.zeros((min(step, n_rows), width), np.promote_types(block.dtype, np.float32))
+    for start in range(0, n_rows, step):
+        starts = block.indptr[start : start + step + 1]
+        stored, size = slice(starts[0], starts[-1]), len(starts) - 1
+        cells = np.repeat(np.arange(size) * width, np.diff(starts)) + block.indices[stored]
+        buffer.put(cells, block.data[stored])
+        yield slice(start, start + size), torch.from_numpy(buffer[:size])
+        buffer.put(cells, 0)
 
 
 def _dense(block: Block) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchens.core import threads
 from torchens.core.estimator import Estimator
 from torchens.data.dataset import Dataset
+from torchens.data.inference import chosen_columns
 from torchens.data.table import Table
 from torchens.learners.tree_model import TreeModel
 from torchens.members.fitted import Foreign, Members, ModuleMembers, TreeMembers, rows_for_foreign
@@ -46,8 +47,10 @@ def member_trainer(template: Any, data: Dataset, seed: int, earlier: Any) -> Mem
     wanted, other = ("classifier", "regressor")[:: 1 if data.n_classes else -1]
     if hasattr(template, "__sklearn_tags__") and get_tags(template).estimator_type == other:
         raise TypeError(f"estimator must be a {wanted}, but {template!r} is a {other}.")
-    if isinstance(template, Estimator) and template.categorical_features is not None:
-        raise ValueError("Columns are read once: give categorical_features to the ensemble itself.")
+    named = template.categorical_features if isinstance(template, Estimator) else None
+    chosen = chosen_columns(named, [column.name for column in data.schema.columns])
+    if any(data.schema.columns[index].kind != "category" for index in chosen):
+        raise ValueError("Columns are read once: give categorical_features to the ensemble too.")
     if earlier is not None and isinstance(earlier, TreeMembers) != isinstance(template, TreeModel):
         raise ValueError("warm_start cannot mix our trees with another kind of estimator.")
     return (TreeTraining if isinstance(template, TreeModel) else LoopTraining)(template, data, seed)

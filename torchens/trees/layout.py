@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 GAP_BIN = 255
+CAPPING_ROUNDS = 8  # How often the weights of common values are capped before bins are cut.
 MAX_SUBSET_LEVELS = 53  # A set of categories is a bit mask that a float64 holds exactly.
 
 GAPS_RIGHT, SUBSET = 1, 2  # The bits of Trees.flags.
@@ -49,6 +50,34 @@ class Trees(NamedTuple):
         roots = self.node_starts[:-1]
         never_split = (self.threshold[roots] == float("inf")) & (self.flags[roots] == 0)
         return self.node_starts.diff() + ~never_split
+
+
+class Columns(NamedTuple):
+    """A sparse column lists its stored cells and one zero, in row `n_rows`, for all the others."""
+
+    values: Tensor  # (entries,) float32 or float64
+    starts: Tensor  # (columns + 1,) int64
+    rows: Tensor | None  # (entries,) int64; None where nothing needs them
+    is_sparse: bool = False
+
+    def owners(self) -> Tensor:
+        """The column of each entry."""
+        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.values))
+
+    def ends_of_runs(self) -> Tensor:
+        """Mark the last entry with each value in sorted columns. Gaps have no value."""
+        values = self.values
+        last = torch.empty_like(values, dtype=torch.bool)
+        torch.ne(values[:-1], values[1:], out=last[:-1])
+        return last.index_fill_(0, self.starts[1:] - 1, True).logical_and_(values == values)
+
+
+class BinRanges(NamedTuple):
+    """The least and greatest value in each bin, feature after feature."""
+
+    lowest: Tensor  # (bins,) float64
+    highest: Tensor  # (bins,) float64
+    starts: Tensor  # (features + 1,) int64
 
 
 class Bins(NamedTuple):

@@ -13,9 +13,9 @@ from torchens.data.dataset import Dataset
 from torchens.data.table import CPU
 from torchens.trees import rules
 from torchens.trees.binning import midpoint
-from torchens.trees.columns import Columns, ends_of_runs, read_columns, sort_columns
+from torchens.trees.columns import read_columns, sort_columns
 from torchens.trees.engines.tensor.walk import goes_right
-from torchens.trees.layout import GAPS_RIGHT, MAX_SUBSET_LEVELS, SUBSET, SortedRows, Trees
+from torchens.trees.layout import GAPS_RIGHT, MAX_SUBSET_LEVELS, SUBSET, Columns, SortedRows, Trees
 from torchens.trees.quantise import scaled_weights
 from torchens.trees.trainer import TreeTrainer
 
@@ -47,7 +47,7 @@ class StumpSearch(TreeTrainer):
         is_ordered = self.used & ~has_levels
         self.ordered = is_ordered.nonzero()[:, 0].tolist()
         if self.ordered:
-            chunks = read_columns(table, is_ordered, self.engine.chunk_cells)
+            chunks = read_columns(table, is_ordered, self.engine)
             entries, spans, common = zip(*threads.stream(self._sort, chunks), strict=True)
             self.common = torch.cat(common).double()
             offsets = accumulate(map(len, entries), initial=0)
@@ -95,7 +95,7 @@ class StumpSearch(TreeTrainer):
         stand_ins = torch.full_like(n_gaps, -1)
         stand_ins[torch.searchsorted(starts, found, right=True) - 1] = found
         spans = torch.stack([starts[:-1], stand_ins, starts[1:] - n_gaps, starts[1:]], dim=1)
-        return 2 * rows.int() + ends_of_runs(ordered), spans, values[stand_ins]
+        return 2 * rows.int() + ordered.ends_of_runs(), spans, values[stand_ins]
 
     def _best_thresholds(self, weights: Tensor) -> list[_Stump]:
         data, n_rows = self.data, self.table.n_rows
@@ -169,7 +169,7 @@ def _without_common_value(ordered: Columns, n_rows: int) -> Columns:
     if not (votes > 2).any():
         return ordered
     is_common = values == torch.where(votes > 2, probes.gather(1, probe), torch.nan)
-    is_kept = ~is_common | ends_of_runs(ordered).view(-1, n_rows)
+    is_kept = ~is_common | ordered.ends_of_runs().view(-1, n_rows)
     kept = is_kept.view(-1).nonzero()[:, 0]
     rows = rows.masked_fill(is_common, n_rows).view(-1)
     return Columns(ordered.values[kept], torch.searchsorted(kept, ordered.starts), rows[kept])

@@ -64,7 +64,7 @@ class Course:
                         patience.is_best(
                             -metrics["eval/score"] if self.score else metrics["eval/loss"]
                         )
-                    if self.run.log(metrics) or (stops and patience.is_spent):
+                    if self._log(metrics) or (stops and patience.is_spent):
                         break
         return self._pack(model, patience.best_step if stops else model.n_rounds, earlier)
 
@@ -90,7 +90,7 @@ class Course:
                         best_scores = [
                             m.state.raw[:, rows] for m, rows in zip(models, held, strict=True)
                         ]
-                    if (is_stopped := self.run.log(metrics)) or patience.is_spent:
+                    if (is_stopped := self._log(metrics)) or patience.is_spent:
                         break
         if is_stopped or self.run.interruption:
             return self._pack(models[0], models[0].n_rounds, None)
@@ -104,7 +104,7 @@ class Course:
             self.run.expect(n_rounds)
             with self.run.keeping_progress():
                 for index in range(n_rounds):
-                    self.run.log_aside("refit/loss", self._step(model, index)[0])
+                    self.run.log_aside("refit/loss", self._step(model, index)[0] * self.loss.scale)
         if self.run.interruption:
             return searched
         return self._pack(model, n_rounds, None, self._calibration(best_scores, torch.cat(held)))
@@ -115,6 +115,12 @@ class Course:
             return 0.0
         return self.loss.baseline(
             self.data.target[rows].T - torch.cat(scores, dim=1), self.weights[rows]
+        )
+
+    def _log(self, metrics: dict[str, float]) -> bool:
+        scale = self.loss.scale
+        return self.run.log(
+            {k: v * scale if k.endswith("/loss") else v for k, v in metrics.items()}
         )
 
     def _step(self, model: BoostedModel, index: int) -> tuple[float, float]:

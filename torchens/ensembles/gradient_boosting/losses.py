@@ -23,6 +23,11 @@ class Loss:
     def __init__(self, y: Tensor, n_outputs: int) -> None:
         self.n_outputs = n_outputs
 
+    @property
+    def scale(self) -> float:
+        """Losses are compared in multiples of this, since their true size may not fit a float."""
+        return self.unit * self.unit if self.kind == newton.SQUARED else 1.0
+
     def objective(self) -> Objective:
         return Objective(self.kind, self.n_outputs, self.unit, self.has_unit_hessians)
 
@@ -31,7 +36,7 @@ class Loss:
         raise NotImplementedError
 
     def values(self, raw: Tensor, y: Tensor) -> Tensor:
-        """Each row's loss."""
+        """Each row's loss, in `scale`s."""
         raise NotImplementedError
 
     def mean(self, raw: Tensor, y: Tensor, weights: Tensor) -> float:
@@ -54,7 +59,7 @@ class SquaredError(Loss):
         return y[:, 0] + _mean((y - y[:, :1]) / self.unit, weights) * self.unit
 
     def values(self, raw: Tensor, y: Tensor) -> Tensor:
-        return newton.squared(raw, y)[0].sum(0)
+        return newton.squared(raw / self.unit, y / self.unit)[0].sum(0)
 
 
 class Quantile(SquaredError):
@@ -227,9 +232,10 @@ def leaf_quantiles(
     values: Tensor, weights: Tensor, leaves: Tensor, n_leaves: int, share: float
 ) -> Tensor:
     """The weighted quantile in each leaf, midway where it falls between two rows; 0 if empty."""
-    order = engine_for(values.device).argsort(values[None])[0]
+    engine = engine_for(values.device)
+    order = engine.argsort(values[None])[0]
     if n_leaves > 1:
-        order = order[leaves[order].argsort(stable=True)]
+        order = order[engine.group(leaves[order], n_leaves)]
     running, sizes = weights[order].double().cumsum(0), leaves.bincount(weights.double(), n_leaves)
     marks, nudge = sizes.cumsum(0) - sizes * (1 - share), sizes * 1e-9
     ends = torch.searchsorted(running, torch.stack([marks - nudge, marks + nudge]))

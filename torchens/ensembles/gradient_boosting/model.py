@@ -27,11 +27,11 @@ class BoostedModel(Booster):
         totals = (
             float(w.sum(dtype=torch.float64)) or 1.0 for w in (weights, self.state.held_weights)
         )
-        self._per_weight = [loss.unit * loss.unit / total for total in totals]
+        self._per_weight = [1 / total for total in totals]
         self.derive()
 
     def step(self, key: int, is_random: bool) -> tuple[float, float]:
-        """Add a round. Returns the mean loss on the training rows and on those held out."""
+        """Add a round. Returns the mean loss, in `loss.scale`s, on training and held-out rows."""
         state, loss = self.state, self.loss
         if loss.kind != newton.GIVEN:
             trained, held_out = self.grow(key, is_random, then_add=True)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torchens.core import threads
-from torchens.trees.engines.numba import nodes, rows, splits, stumps, walk
+from torchens.trees.engines.numba import nodes, ranges, rows, splits, stumps, sweep, walk
 from torchens.trees.engines.numba.jit import views
 from torchens.trees.engines.tensor import TensorEngine
 from torchens.trees.engines.tensor.boosting import Rounds
@@ -15,6 +15,8 @@ from torchens.trees.layout import (
     MAX_SUBSET_LEVELS,
     START,
     STOP,
+    BinRanges,
+    Columns,
     Cuts,
     Growth,
     SortedRows,
@@ -22,6 +24,7 @@ from torchens.trees.layout import (
     Trees,
 )
 
+_CACHED_BYTES = 1 << 17
 _LEAST_WORK = 1 << 17  # Fewer cells than this are done before another thread could wake.
 
 
@@ -41,14 +44,41 @@ class NumbaEngine(TensorEngine):
         keys.sort()
         return torch.from_numpy(np.bitwise_and(keys, 0xFFFFFFFF, out=keys))
 
+    def group(self, keys: Tensor, n_keys: int) -> Tensor:
+        narrow = keys.numpy().astype(np.min_scalar_type(n_keys))  # NumPy sorts these by radix.
+        return torch.from_numpy(narrow.argsort(kind="stable"))
+
+    def find_ranges(
+        self, ordered: Columns, masses: Tensor | None, n_rows: int, shares: Tensor
+    ) -> BinRanges:
+        values, starts, none = ordered.values.numpy(), ordered.starts.numpy(), np.empty(0, np.int64)
+        by_row = (
+            none if ordered.rows is None else ordered.rows.numpy(),
+            none if masses is None else masses.numpy(),
+        )
+        runs = np.empty((2, np.diff(starts).max() + 1), np.int64)
+        found, firsts = np.empty((2, min(len(values), 256 * len(starts)))), np.zeros_like(starts)
+        ranges.find_ranges(values, starts, *by_row, n_rows, shares.numpy(), runs, found, firsts)
+        lowest, highest = torch.from_numpy(found[:, : firsts[-1]].copy())
+        return BinRanges(lowest, highest, torch.from_numpy(firsts))
+
     def transpose(self, matrix: Tensor) -> Tensor:
-        result = matrix.new_empty(matrix.shape[::-1])
-        rows.transpose(matrix.numpy(), result.numpy())
+        if matrix.T.is_contiguous():
+            return matrix.T
+        given, result = matrix.numpy(), matrix.new_empty(matrix.shape[::-1])
+        turned, (n_rows, n_columns) = result.numpy(), given.shape
+        step = max(64, _CACHED_BYTES // (given.itemsize * min(n_rows, n_columns)))
+        for first in range(0, max(n_rows, n_columns), step):  # In pieces that stay in cache.
+            piece = slice(first, first + step)
+            down, across = (piece, slice(None)) if n_rows > n_columns else (slice(None), piece)
+            turned[across, down] = given[down, across].T
         return result
 
     def find_bins(self, values: Tensor, starts: Tensor, highest: Tensor, firsts: Tensor) -> Tensor:
         codes = np.empty(len(values), np.uint8)
-        rows.find_bins(*views((values, starts, highest, firsts)), np.empty(256), codes)
+        rows.find_bins(
+            *views((values, starts, highest, firsts)), np.empty(512), np.empty(256, np.int64), codes
+        )
         return torch.from_numpy(codes)
 
     def bootstrap(self, keys: Tensor, n_draws: int, n_rows: int, odds: Tensor | None) -> Tensor:
@@ -117,9 +147,14 @@ class NumbaEngine(TensorEngine):
         skipped = np.empty((0, 0), np.int32) if skip is None else skip.contiguous().numpy()
         sums = np.zeros((len(matrix), arrays.n_groups * arrays.values.shape[1]))
 
+        sweeps = skip is None and sweep.is_suited(arrays, matrix)
+
         def add(part: slice) -> None:
+            if sweeps:
+                scratch = sweep.new_scratch(matrix, sums.shape[1])
+                return sweep.add_trees(arrays, matrix[part], shares, scratch, sums[part])
             lanes = walk.new_lanes()
-            walk.add_trees(
+            return walk.add_trees(
                 arrays, matrix, part.start, part.stop, shares, vote, skipped, lanes, sums
             )
 

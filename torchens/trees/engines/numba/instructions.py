@@ -16,6 +16,16 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, place: int =
 
 
 @intrinsic
+def never_inline(_typing: Any) -> Any:
+    """Keep the function that this is in apart, with the registers to itself."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        builder.function.attributes.add("noinline")
+
+    return types.void(), emit
+
+
+@intrinsic
 def prefetch(_typing: Any, array: Any, _index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = ir.IntType(8).as_pointer()
@@ -77,6 +87,42 @@ def _adder(n_words: int) -> Any:
 
 # sums[at : at + n] += words[start : start + n], as one vector.
 add_two, add_four = _adder(2), _adder(4)
+
+
+@intrinsic
+def pick_64(
+    _typing: Any,
+    codes: Any,
+    _into: Any,
+    _left: Any,
+    _right: Any,
+    values: Any,
+    _at: Any,
+    _threshold: Any,
+    _gaps_right: Any,
+) -> Any:
+    """For 64 bytes, codes[into] = codes[right] if values[at] is above the threshold, else [left].
+
+    A gap counts as above if `gaps_right`, which should be a constant.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        narrow, wide = ir.VectorType(ir.IntType(8), 64), ir.VectorType(args[6].type, 64)
+        into, left, right = (
+            builder.bitcast(builder.gep(data, [i]), narrow.as_pointer()) for i in args[1:4]
+        )
+        address = builder.bitcast(_address(context, builder, signature, args, 4), wide.as_pointer())
+        given, zeros = builder.load(address, align=4, typ=wide), ir.VectorType(_I32, 64)(None)
+        limit = builder.shuffle_vector(
+            builder.insert_element(given, args[6], _I32(0)), given, zeros
+        )
+        tests = builder.fcmp_unordered(">", given, limit), builder.fcmp_ordered(">", given, limit)
+        sides = (builder.load(side, align=1, typ=narrow) for side in (right, left))
+        builder.store(builder.select(builder.select(args[7], *tests), *sides), into, align=1)
+
+    index = types.int64
+    return types.void(codes, index, index, index, values, index, values.dtype, types.boolean), emit
 
 
 @intrinsic

@@ -52,7 +52,7 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 def called(function: Callable[..., Any]) -> Any:
     """Compile a function that kernels call, for one that is large or seldom reached."""
-    return _for_kernels(function)
+    return _for_kernels(function, forceinline=False)
 
 
 def summing(function: Callable[..., Any]) -> Any:

@@ -19,26 +19,33 @@ def pack_sort_keys(bits: Array, keys: Array) -> None:
 
 
 @kernel
-def transpose(matrix: Array, result: Array) -> None:
-    for first in range(0, matrix.shape[1], 256):  # In strips whose lines stay in cache.
-        for i in range(matrix.shape[0]):
-            for j in range(first, min(first + 256, matrix.shape[1])):
-                result[u(j), i] = matrix[i, u(j)]
-
-
-@kernel
 def find_bins(
-    values: Array, starts: Array, highest: Array, firsts: Array, edges: Array, codes: Array
+    values: Array,
+    starts: Array,
+    highest: Array,
+    firsts: Array,
+    edges: Array,
+    found: Array,
+    codes: Array,
 ) -> None:
+    """Binary searches without branches, a block of them in step."""
     for column in range(len(starts) - 1):
-        n_edges = firsts[column + 1] - firsts[column] - 1
-        for i in range(256):
+        n_edges, top = firsts[column + 1] - firsts[column] - 1, 1
+        while 2 * top <= n_edges:
+            top *= 2
+        for i in range(2 * top):
             edges[i] = highest[firsts[column] + i] if i < n_edges else np.inf
-        for i in range(starts[column], starts[column + 1]):
-            value, code = np.float64(values[u(i)]), 0
-            for power in range(7, -1, -1):  # A binary search without branches.
-                code += (edges[u(code + (1 << power) - 1)] < value) << power
-            codes[u(i)] = code if value == value else GAP_BIN
+        for first in range(starts[column], starts[column + 1], len(found)):
+            block = values[first : min(first + len(found), starts[column + 1])]
+            for i in range(len(block)):
+                found[i] = top * (edges[u(top - 1)] < block[i])
+            step = top >> 1
+            while step:
+                for i in range(len(block)):
+                    found[i] += step * (edges[u(found[i] + step - 1)] < block[i])
+                step >>= 1
+            for i in range(len(block)):
+                codes[u(first + i)] = found[i] if block[i] == block[i] else GAP_BIN
 
 
 @kernel

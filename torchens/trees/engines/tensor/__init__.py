@@ -6,12 +6,14 @@ Nothing here loops over rows, features, thresholds or nodes, only over chunks th
 import torch
 from torch import Tensor
 
-from torchens.trees.engines.tensor import splits, stumps, walk
+from torchens.trees.engines.tensor import ranges, splits, stumps, walk
 from torchens.trees.engines.tensor.boosting import Rounds, TensorRounds
 from torchens.trees.frontier import Splitter
 from torchens.trees.layout import (
     GAP_BIN,
     MAX_SUBSET_LEVELS,
+    BinRanges,
+    Columns,
     Cuts,
     Growth,
     SortedRows,
@@ -33,6 +35,16 @@ class TensorEngine:
     def argsort(self, matrix: Tensor) -> Tensor:
         # CUDA's radix sort would put a NaN whose sign bit is set first.
         return torch.where(matrix.isnan(), torch.nan, matrix).argsort(dim=1)
+
+    def group(self, keys: Tensor, n_keys: int) -> Tensor:
+        """The stable order of integers below `n_keys`."""
+        return keys.argsort(stable=True)
+
+    def find_ranges(
+        self, ordered: Columns, masses: Tensor | None, n_rows: int, shares: Tensor
+    ) -> BinRanges:
+        """Cut sorted columns at these shares of their rows' masses, or else at every value."""
+        return ranges.find_ranges(*ranges.distinct_values(ordered, masses, n_rows), shares)
 
     def transpose(self, matrix: Tensor) -> Tensor:
         return matrix.T.contiguous()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchens.trees.engines.numba.instructions import add_four, add_two, prefetch
+from torchens.trees.engines.numba.instructions import add_four, add_two, never_inline, prefetch
 from torchens.trees.engines.numba.jit import Array, called, i64, inlined, u
 
 _AHEAD = 12
@@ -13,6 +13,7 @@ def sum_group(
     plan: Any, group: int, rows: Array, spans: Array, words: Array, total: Array, cells: Array
 ) -> None:
     """Fill the group's part of `cells`, from the `rows` within (shards, 4) `spans`."""
+    never_inline()
     first, end, lists = plan.groups[group, 0], plan.groups[group, 1], plan.groups[group, 2]
     width = words.shape[1]
     mine = cells[plan.first_cell[first] * width : plan.first_cell[end] * width]
@@ -35,11 +36,21 @@ def sum_group(
             _add_dense(plan, first, end, listed, words, width, cells)
     for place in range(first, end if lists >= 0 else first):
         start, stop = i64(plan.first_cell[u(place)]), i64(plan.first_cell[u(place + 1)])
+        own = cells[start * width : stop * width]
         for k in range(width):
-            rest = total[k]
-            for cell in range(start, stop):
-                rest -= cells[u(cell * width + k)]
-            cells[u((start + plan.common_cell[u(place)]) * width + k)] = rest
+            if width == 1:
+                rest = total[0] - sum_word(own, 0, 1)
+            else:
+                rest = total[k] - (sum_word(own, k, 2) if width == 2 else sum_word(own, k, width))
+            own[u(plan.common_cell[u(place)] * width + k)] = rest
+
+
+@inlined
+def sum_word(cells: Array, k: int, width: int) -> int:
+    total = 0
+    for cell in range(len(cells) // width):
+        total += cells[u(cell * width + k)]
+    return total
 
 
 @inlined

@@ -16,9 +16,11 @@ from torchens.trees.engines.numba.boosting.plan import (
     TREE_KEY,
 )
 from torchens.trees.engines.numba.boosting.search import LEFT_SUMS
-from torchens.trees.engines.numba.instructions import choose, prefetch
+from torchens.trees.engines.numba.instructions import choose, never_inline, prefetch
 from torchens.trees.engines.numba.jit import Array, called, i64, inlined, summing, u
 from torchens.trees.layout import FEATURE, GAP_BIN, GAPS_GO_RIGHT, LOW
+
+_COUNTED = -2  # The width of one word and a count.
 
 
 @inlined
@@ -29,13 +31,15 @@ def shard_rows(n_rows: int, shard: int, n_shards: int) -> tuple[int, int]:
 
 
 @called
-def advance(state: Any, space: Any, thread: int, start: int, stop: int) -> None:
+def advance(state: Any, space: Any, thread: int, shard: int) -> None:
     """Add the slot's trees, if there is a slot. Then derive the loss and size its derivatives."""
+    never_inline()
     slot, floats, (n_outputs, width) = (
         space.job[0, SLOT],
         space.floats[thread],
         (len(state.raw), state.values.shape[3]),
     )
+    start, stop = shard_rows(len(state.weights), shard, len(space.lefts))
     for first in range(start, stop, BLOCK):
         end, sums = min(first + BLOCK, stop), space.block_sums[first // BLOCK]
         for k in range(n_outputs if slot >= 0 else 0):
@@ -99,6 +103,7 @@ def _weigh(amounts: Array, weights: Array) -> float:
 @called
 def plant(state: Any, space: Any, own: int, shard: int) -> None:
     """Fill a shard's words, list its rows with the summed ones first, and total those."""
+    never_inline()
     start, stop = shard_rows(len(state.weights), shard, space.spans.shape[1])
     key, n_outputs = space.job[own, TREE_KEY], state.values.shape[3]
     words, weights, width = (
@@ -111,8 +116,8 @@ def plant(state: Any, space: Any, own: int, shard: int) -> None:
         amounts = state.gradients[output, start:stop], state.hessians[output, start:stop], weights
         if width == 1:
             _pack(amounts, space.units[own], key, state.has_repeats, words, 0, 1)
-        elif width == 2:
-            _pack(amounts, space.units[own], key, state.has_repeats, words, k, 2)
+        elif n_outputs == 1:
+            _pack(amounts, space.units[own], key, state.has_repeats, words, 0, _COUNTED)
         else:
             _pack(amounts, space.units[own], key, state.has_repeats, words, k, width)
 
@@ -134,8 +139,17 @@ def plant(state: Any, space: Any, own: int, shard: int) -> None:
     span[0], span[1], span[2], span[3] = start, start + kept, start + kept, stop
     for k in range(width):
         total = 0
-        for i in range(kept):
-            total += space.words[own, rows[i], k]
+        if state.has_counts and k == n_outputs:
+            total = kept
+        elif width == 1 and kept == len(rows):
+            for i in range(kept):
+                total += words.flat[i]
+        elif width == 2 and kept == len(rows):
+            for i in range(kept):
+                total += words.flat[u(2 * i + k)]
+        else:
+            for i in range(kept):
+                total += space.words[own, rows[i], k]
         space.found[own, shard, 0, LEFT_SUMS + k] = total
 
 
@@ -148,7 +162,9 @@ def _pack(
         weight = rules.to_float(weights[i])
         factor, repeats = choose(has_repeats, 1.0, weight), choose(has_repeats, i64(weight), 1)
         word = newton.pack(gradients[i] * g_scale * factor, hessians[i] * h_scale * factor, key)
-        words.flat[u(i * width + k)] = word * repeats
+        words.flat[u(i * abs(width) + k)] = word * repeats
+        if width == _COUNTED:  # Rewriting the count lets the loop store whole vectors.
+            words.flat[u(2 * i + 1)] = 1
 
 
 @inlined
@@ -163,6 +179,7 @@ def _fill_sides(bins: Any, test: Array, sides: Array) -> None:
 
 @called
 def partition(bins: Any, space: Any, own: int, thread: int, shard: int, node: int) -> None:
+    never_inline()
     sides, child = space.levels[thread], space.nodes[own, node, CHILD]
     place, spans = bins.place[space.nodes[own, node, FEATURE]], space.spans[own, shard]
     codes = bins.dense[place] if place >= 0 else space.column[own]
@@ -189,6 +206,7 @@ def partition(bins: Any, space: Any, own: int, thread: int, shard: int, node: in
 @called
 def mark_leaves(state: Any, bins: Any, space: Any, own: int, thread: int, shard: int) -> None:
     """Write each row's leaf. A node whose children were bound to be leaves is split only here."""
+    never_inline()
     nodes, leaf_of = space.nodes[own], state.leaf_of[space.job[own, TREE_INDEX]]
     for node in range(space.job[own, N_NODES]):
         child, span = nodes[node, CHILD], space.spans[own, shard, node]

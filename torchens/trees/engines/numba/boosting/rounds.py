@@ -27,7 +27,7 @@ from torchens.trees.engines.numba.boosting.plan import (
     TREE_KEY,
 )
 from torchens.trees.engines.numba.boosting.search import search_group
-from torchens.trees.engines.numba.instructions import atomic_read
+from torchens.trees.engines.numba.instructions import atomic_read, never_inline
 from torchens.trees.engines.numba.jit import Array, called, inlined, kernel
 from torchens.trees.layout import FEATURE
 
@@ -43,46 +43,38 @@ def run(
 ) -> tuple[float, float]:
     """`parts` is the state, bins, plan and space. Returns the training and held-out loss sums."""
     state, space = parts[0], parts[3]
-    for stage in range(3):
-        if command == HELP:
-            is_due = stage == 0
-        else:  # Derivatives that were given must be sized before trees can grow on them.
-            is_due = command & (ADD if stage == 2 else GROW) and (
-                stage or state.loss == newton.GIVEN
-            )
+    for stage in range(1 if command == HELP else 3):
+        if command != HELP:  # Derivatives that were given must be sized before trees grow on them.
+            is_due = command & (ADD if stage == 2 else GROW)
+            if not is_due or (stage == 0 and state.loss != newton.GIVEN):
+                continue
             for job in space.job:
                 job[SLOT], job[ROUND_KEY], job[IS_RANDOM] = slot if stage else -1, key, is_random
-            if is_due:
-                n_tasks = len(state.leaf_of) if stage == 1 else len(space.lefts)
-                if n_tasks > 1:
-                    team.post(board, _TREE if stage == 1 else _ADVANCE, n_tasks)
-                else:
-                    _do_large(parts, board, 0, _TREE if stage == 1 else _ADVANCE, 0)
-        idle = 0
-        while is_due and idle < (_PATIENCE if thread else 1):
-            task = team.take(board, thread == 0)
-            if task >= 0:
-                _do_large(parts, board, thread, board[team.KIND], task)
-                team.finish(board)
-            idle = 0 if task >= 0 else _PATIENCE if atomic_read(board, team.DISMISSED) else idle + 1
+        kind = _TREE if stage == 1 else _ADVANCE
+        n_tasks = len(state.leaf_of) if stage == 1 else len(space.lefts)
+        is_alone, idle = thread == 0 and n_tasks == 1, 0  # One tree needs the board for itself.
+        if thread == 0 and not is_alone:
+            team.post(board, kind, n_tasks)
+        while idle < (_PATIENCE if thread else 1):
+            task = 0 if is_alone else team.take(board, thread == 0)
+            if task < 0:
+                idle = _PATIENCE if atomic_read(board, team.DISMISSED) else idle + 1
+                continue
+            kind = kind if is_alone else board[team.KIND]
+            if kind == _TREE:
+                _grow(parts, board, thread if len(space.job) > 1 else 0, thread, task)
+            else:
+                _do(parts, 0, thread, kind, task)
+            if is_alone:
+                break
+            team.finish(board)
+            idle = 0
         if thread == 0:
             team.wait(board)
     trained = held_out = 0.0
     for sums in space.block_sums:
         trained, held_out = trained + sums[-1, 0], held_out + sums[-1, 1]
     return trained, held_out
-
-
-@called
-def _do_large(parts: Any, board: Array, thread: int, kind: int, task: int) -> None:
-    state, space = parts[0], parts[3]
-    if kind == _ADVANCE:
-        start, stop = passes.shard_rows(len(state.weights), task, len(space.lefts))
-        passes.advance(state, space, thread, start, stop)
-    elif kind == _TREE:
-        _grow(parts, board, thread if len(space.job) > 1 else 0, thread, task)
-    else:
-        _do(parts, 0, thread, kind, task)
 
 
 @inlined
@@ -190,9 +182,12 @@ def _share(parts: Any, board: Array, own: int, thread: int, kind: int, is_large:
 
 @called
 def _do(parts: Any, own: int, thread: int, kind: int, task: int) -> None:
+    never_inline()
     state, bins, plan, space = parts
     job, nodes = space.job[own], space.nodes[own]
-    if kind == _PLANT:
+    if kind == _ADVANCE:
+        passes.advance(state, space, thread, task)
+    elif kind == _PLANT:
         passes.plant(state, space, own, task)
     elif kind == _PARTITION:
         passes.partition(bins, space, own, thread, task, job[SMALL])

@@ -2,7 +2,7 @@
 
 As for forests, the lines of all drawn features are laid end to end and then scored in loops that
 vectorise. A line is described by its feature's place in the plan, its end, its kind, and the bin
-of its first cut.
+that it cuts after.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchens.trees import newton, rules
+from torchens.trees.engines.numba.boosting.histograms import sum_word
 from torchens.trees.engines.numba.boosting.plan import (
     H_SCALE,
     IS_RANDOM,
@@ -20,14 +21,15 @@ from torchens.trees.engines.numba.boosting.plan import (
     NODE_KEY,
     SMOOTHING,
 )
-from torchens.trees.engines.numba.instructions import choose
+from torchens.trees.engines.numba.instructions import choose, never_inline
 from torchens.trees.engines.numba.jit import Array, called, i64, inlined, u
 from torchens.trees.layout import FEATURE, GAP_BIN, GAPS_GO_RIGHT, HIGH, LOW, MAX_SUBSET_LEVELS
 from torchens.trees.rules import LOW_32
 
 SCORE, LEFT_SUMS = 4, 8  # Columns of Space.found, after the test.
-_PLACE, _END, _KIND, _FIRST_BIN = range(4)
+_PLACE, _END, _KIND, _BIN = range(4)
 _GAPS_LAST, _GAPS_FIRST, _LEVELS = range(3)
+_EVERY_BIN = -1  # A line's bin, if it cuts after each occupied one; GAP_BIN if it parts off gaps.
 
 
 @called
@@ -43,6 +45,7 @@ def search_group(
     cells: Array,
     found: Array,
 ) -> None:
+    never_inline()
     rule, key, total = state.rule, space.nodes[own, node, NODE_KEY], space.sums[own, node, 0]
     lefts, lines, levels = space.lefts[thread], space.lines[thread], space.levels[thread]
     (n_orders, n_features), width = state.feature_orders.shape, len(total)
@@ -82,7 +85,7 @@ def search_group(
             cut, score = _first_best(scores.view(np.int32))
             if score > found[SCORE]:
                 found[SCORE] = score
-                _write_test(bins, plan, cells, total, lefts, lines, levels, cut, is_random, found)
+                _write_test(bins, plan, cells, total, lefts, lines, levels, cut, found)
             n_cuts = n_lines = 0
 
 
@@ -104,9 +107,9 @@ def _may_join(groups: Array, feature: int, joinable: Array) -> bool:
 
 
 @inlined
-def _end_line(lines: Array, line: int, place: int, end: int, kind: int, first_bin: int) -> int:
+def _end_line(lines: Array, line: int, place: int, end: int, kind: int, code: int) -> int:
     lines[u(line), _PLACE], lines[u(line), _END] = place, end
-    lines[u(line), _KIND], lines[u(line), _FIRST_BIN] = kind, first_bin
+    lines[u(line), _KIND], lines[u(line), _BIN] = kind, code
     return line + 1
 
 
@@ -124,28 +127,26 @@ def _run_bins(
     line: int,
 ) -> tuple[int, int]:
     """Line up an ordered feature's cuts: all of them, or if there is a `key`, one at random."""
-    width, low, high = len(total), 0, n_bins - 1
-    while low < n_bins and cells[u(low * width)] == 0:
-        low += 1
-    while high > low and cells[u(high * width)] == 0:
-        high -= 1
-    first, size, has_gaps = low, max(0, high - low), cells[u(n_bins * width)] != 0
-    if key >= 0 and size:
-        first, size = low + newton.random_cut(key, feature, size), 1
-    for k in range(width if size else 0):
-        running = 0
-        if width == 1:
-            for code in range(first - low):
-                running += cells[u(low + code)]
-        else:
-            for code in range(low, first):
-                running += cells[u(code * width + k)]
-        for i in range(size):
-            running += cells[u((first + i) * width + k)]
-            lefts[k, u(at + i)] = running
+    width, first, size, has_gaps = len(total), _EVERY_BIN, 0, cells[u(n_bins * len(total))] != 0
+    if key >= 0:
+        low, high = 0, n_bins - 1
+        while low < n_bins and cells[u(low * width)] == 0:
+            low += 1
+        while high > low and cells[u(high * width)] == 0:
+            high -= 1
+        first, size = low + newton.random_cut(key, feature, max(0, high - low)), i64(high > low)
+        for k in range(width * size):
+            own = cells[: (first + 1) * width]
+            lefts[k, u(at)] = sum_word(own, 0, 1) if width == 1 else sum_word(own, k, width)
+    elif width == 1:
+        size = _run(cells[:n_bins], 0, 1, lefts[0, at:])
+    else:
+        for k in range(width):
+            own, sums = cells[: n_bins * width], lefts[k, at:]
+            size = _run(own, k, 2, sums) if width == 2 else _run(own, k, width, sums)
     if size:
         line = _end_line(lines, line, place, at + size, _GAPS_LAST, first)
-    if not has_gaps or low == n_bins:
+    if not has_gaps:
         return at + size, line
     for k in range(width):  # All values against the gaps, then the same cuts with the gaps left.
         gaps = cells[u(n_bins * width + k)]
@@ -154,6 +155,17 @@ def _run_bins(
             lefts[k, u(at + size + 1 + i)] = lefts[k, u(at + i)] + gaps
     line = _end_line(lines, line, place, at + size + 1, _GAPS_LAST, GAP_BIN)
     return at + 2 * size + 1, _end_line(lines, line, place, at + 2 * size + 1, _GAPS_FIRST, first)
+
+
+@inlined
+def _run(cells: Array, k: int, width: int, sums: Array) -> int:
+    """Running sums of one word over the occupied cells. Returns the number of cuts between them."""
+    running = size = 0
+    for code in range(len(cells) // width):
+        running += cells[u(code * width + k)]
+        sums[u(size)] = running
+        size += cells[u(code * width)] != 0
+    return max(0, size - 1)
 
 
 @inlined
@@ -257,7 +269,6 @@ def _write_test(
     lines: Array,
     levels: Array,
     cut: int,
-    is_random: int,
     found: Array,
 ) -> None:
     width, line = len(total), 0
@@ -283,12 +294,13 @@ def _write_test(
         low |= absent * gaps_right
     else:
         gaps_right = kind == _GAPS_LAST if mine[n_bins * width] != 0 else gaps_right
-        low, high = GAP_BIN - 1, GAP_BIN
-        if lines[line, _FIRST_BIN] != GAP_BIN:
-            low = lines[line, _FIRST_BIN] + cut - start
-            high = low + 1
-            while not is_random and mine[high * width] == 0:
-                high += 1
+        low = min(lines[line, _BIN], GAP_BIN - 1)
+        if low == _EVERY_BIN:
+            high = -1
+            for _ in range(cut - start + 2):
+                low, high = high, high + 1
+                while mine[high * width] == 0:
+                    high += 1
             low = newton.middle_bin(low, high)
-            high = low + 1
+        high = low + 1
     found[FEATURE], found[LOW], found[HIGH], found[GAPS_GO_RIGHT] = feature, low, high, gaps_right
