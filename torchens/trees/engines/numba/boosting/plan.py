@@ -20,7 +20,7 @@ MAX_CUTS = 2048
 _DENSE_GROUP_CELLS = 1 << 13
 _DENSE_GROUP_FEATURES = 64
 _SPARSE_GROUP_CELLS = (1 << 16) - 256
-_RARE = 0.25  # A feature with less than this share of its rows outside one bin may be sparse.
+_RARE = 0.5  # A feature with less than this share of its rows outside one bin may be sparse.
 _LIST_COST = 6  # What a row's list costs beyond its cells, in cells.
 _KEPT_WORDS = 1 << 24  # Of the histograms that wait to be subtracted from.
 

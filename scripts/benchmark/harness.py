@@ -1,0 +1,119 @@
+"""Running models side by side, and reporting their ratios."""
+
+import ctypes
+import gc
+import os
+import pickle
+import platform
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import date
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.metrics import accuracy_score, log_loss, r2_score, root_mean_squared_error
+from tables import Split
+
+type Maker = Callable[[Split, int], Any]  # An unfitted model for a split, on some threads.
+
+_LIBRARIES = "torchens torch numba scikit-learn scikit-learn-intelex lightgbm xgboost-cpu catboost"
+_REPEAT_SECONDS = 0.6
+
+
+class Result(NamedTuple):
+    fit: float  # Seconds.
+    predict: float
+    one_row: float
+    score: float  # Accuracy or R², in points.
+    loss: float  # Log loss or RMSE.
+    memory: float  # MB at the peak of the fit, beyond what was in use before it.
+    size: float  # MB on disk.
+
+
+def measure(model: Any, split: Split, repeat: bool = True) -> Result:
+    """Times are the least of up to five runs, as many as fit in about half a second."""
+    predict = model.predict if split.is_regression else model.predict_proba
+    before = _reset_peak_memory()
+    fit = _least_time(lambda: model.fit(split.X, split.y), 1)
+    memory = _memory("VmHWM") - before
+    if repeat and fit < _REPEAT_SECONDS:
+        fit = min(fit, _least_time(lambda: model.fit(split.X, split.y), 4))
+    outputs, row = np.asarray(predict(split.X_test), float), split.X_test[:1]
+    if split.is_regression:
+        quality = r2_score(split.y_test, outputs), root_mean_squared_error(split.y_test, outputs)
+    else:
+        outputs /= outputs.sum(1, keepdims=True)
+        loss = log_loss(split.y_test, outputs, labels=range(outputs.shape[1]))
+        quality = accuracy_score(split.y_test, outputs.argmax(1)), loss
+    batch = _least_time(lambda: predict(split.X_test), 5 if repeat else 1)
+    one_row = _least_time(lambda: predict(row), 20 if repeat else 1)
+    return Result(fit, batch, one_row, 100 * quality[0], quality[1], memory, _size(model))
+
+
+def warm_up(makers: Iterable[Maker], split: Split, n_threads: int) -> None:
+    """Load or compile every kernel, on a few rows of the same kind."""
+    _, rows = np.unique(0 if split.is_regression else split.y, return_index=True)
+    rows = np.union1d(rows, np.arange(min(200, len(split.y))))
+    X = split.X.iloc[rows] if hasattr(split.X, "iloc") else split.X[rows]
+    for make in makers:
+        make(split, n_threads).fit(X, split.y[rows]).predict(X)
+
+
+def mean_result(results: list[Result]) -> Result:
+    return Result(*np.mean(results, axis=0))
+
+
+def describe_machine() -> str:
+    cpu, versions = platform.processor(), []
+    with suppress(OSError, TypeError):
+        info = Path("/proc/cpuinfo").read_text()
+        cpu = re.search(r"model name\s*: (.*)", info)[1] + " (AVX-512)" * ("avx512f" in info)
+    for name in _LIBRARIES.split():
+        with suppress(PackageNotFoundError):
+            versions.append(f"{name} {version(name)}")
+    system = f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    return f"{date.today()}: {system}; {', '.join(versions)}"
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells) + " |")
+
+
+def _least_time(call: Callable[[], object], most_runs: int) -> float:
+    times: list[float] = []
+    while len(times) < most_runs and sum(times) < _REPEAT_SECONDS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _reset_peak_memory() -> float:
+    """Give freed memory back first, or a fit could reuse it unseen. Needs Linux with glibc."""
+    gc.collect()
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        return _memory("VmRSS")
+    return float("nan")
+
+
+def _memory(field: str) -> float:
+    with suppress(OSError):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+    return float("nan")
+
+
+def _size(model: Any) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model"
+        if hasattr(model, "save"):
+            model.save(path)
+        else:
+            path.write_bytes(pickle.dumps(model))
+        return path.stat().st_size / 1e6

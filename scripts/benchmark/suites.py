@@ -1,0 +1,94 @@
+"""What is compared with what. The first model of each suite is ours."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from harness import Maker
+from tables import CLASSES, MEDIUM, PUBLIC, SMALL, VALUES, Split
+
+
+class Suite(NamedTuple):
+    tables: list[str]
+    models: dict[str, Maker]
+    is_untuned: bool = False  # Raw frames in, and losses averaged over several splits.
+
+
+def _model(module: str, stem: str, split: Split, **settings: Any) -> Any:
+    task = "Regressor" if split.is_regression else "Classifier"
+    return getattr(import_module(module), stem + task)(random_state=0, **settings)
+
+
+def _forest(module: str, split: Split, n_threads: int) -> Any:
+    n_trees = 100 if len(split.y) < 10_000 else 50 if len(split.y) < 100_000 else 10
+    return _model(module, "RandomForest", split, n_estimators=n_trees, n_jobs=n_threads)
+
+
+def _adaboost(module: str, split: Split, n_threads: int) -> Any:
+    threads = {"n_jobs": n_threads} if module == "torchens" else {}
+    return _model(module, "AdaBoost", split, n_estimators=100, **threads)
+
+
+def _ours(split: Split, n_threads: int, **settings: Any) -> Any:
+    return _model("torchens", "GradientBoosting", split, n_jobs=n_threads, **settings)
+
+
+def _lightgbm(split: Split, n_threads: int, **settings: Any) -> Any:
+    return _model("lightgbm", "LGBM", split, n_jobs=n_threads, verbose=-1, **settings)
+
+
+def _xgboost(split: Split, n_threads: int, **settings: Any) -> Any:
+    return _model("xgboost", "XGB", split, n_jobs=n_threads, enable_categorical=True, **settings)
+
+
+def _catboost(split: Split, n_threads: int) -> Any:
+    quiet = {"verbose": False, "allow_writing_files": False}
+    named = list(split.X.select_dtypes("category"))
+    return _model(
+        "catboost", "CatBoost", split, thread_count=n_threads, cat_features=named, **quiet
+    )
+
+
+def _equal_boosters(depth: int | None, leaves: int | None) -> dict[str, Maker]:
+    """Leaves of at least 20 rows, as LightGBM has; XGBoost can limit only their Hessian."""
+    shared = {"n_estimators": 100, "learning_rate": 0.1}
+    ours = {"l2_regularization": 1, "min_samples_leaf": 20, "max_features": None}
+    ours |= {"random_splits": 0, "vector_leaves": False}
+    peers = {**shared, "reg_lambda": 1, "max_bin": 255}
+    policy = "lossguide" if leaves else "depthwise"
+    return {
+        "torchens": partial(_ours, **shared, **ours, max_depth=depth, max_leaf_nodes=leaves),
+        "LightGBM": partial(_lightgbm, **peers, max_depth=depth or -1, num_leaves=leaves or 64),
+        "XGBoost": partial(
+            _xgboost, **peers, max_depth=depth or 0, max_leaves=leaves or 0, grow_policy=policy
+        ),
+    }
+
+
+_MODULES = {"torchens": "torchens", "scikit-learn": "sklearn.ensemble"}
+_ADABOOSTS = {name: partial(_adaboost, module) for name, module in _MODULES.items()}
+_FORESTS = {name: partial(_forest, module) for name, module in _MODULES.items()}
+_ALL_FORESTS = {**_FORESTS, "intelex": partial(_forest, "sklearnex.ensemble")}
+_BOOSTED = [*PUBLIC, "500k_x_28", "wide_784", "one_hot", "sparse"]
+_TWO_CLASSES = ["magic", "adult", "bank_marketing", "flights_late", "100k_x_28"]
+
+SUITES = {
+    "adaboost": Suite(_TWO_CLASSES, _ADABOOSTS),
+    "adaboost-small": Suite(SMALL, _ADABOOSTS),
+    "forest-classes": Suite([*CLASSES, "500k_x_28"], _ALL_FORESTS),
+    "forest-values": Suite([*VALUES, "500k_x_28_values"], _ALL_FORESTS),
+    "forest-small": Suite(SMALL + MEDIUM, _FORESTS),
+    "boosting-depth": Suite(_BOOSTED, _equal_boosters(depth=6, leaves=None)),
+    "boosting-leaves": Suite(_BOOSTED, _equal_boosters(depth=None, leaves=31)),
+    "boosting-tall": Suite(["5m_x_28"], _equal_boosters(depth=6, leaves=None)),
+    "boosting-untuned": Suite(
+        PUBLIC,
+        {"torchens": _ours, "LightGBM": _lightgbm, "XGBoost": _xgboost, "CatBoost": _catboost},
+        is_untuned=True,
+    ),
+    "boosting-vector-leaves": Suite(
+        ["glass", "vehicle", "satellite", "letter", "shuttle", "covertype"],
+        {name: partial(_ours, vector_leaves=name == "vector") for name in ("vector", "per class")},
+        is_untuned=True,
+    ),
+}
