@@ -20,7 +20,7 @@ def _model(module: str, stem: str, split: Split, **settings: Any) -> Any:
 
 
 def _forest(module: str, split: Split, n_threads: int) -> Any:
-    n_trees = 100 if len(split.y) < 10_000 else 50 if len(split.y) < 100_000 else 10
+    n_trees = 100 if len(split.y) < 100_000 else 10
     return _model(module, "RandomForest", split, n_estimators=n_trees, n_jobs=n_threads)
 
 
@@ -42,11 +42,9 @@ def _xgboost(split: Split, n_threads: int, **settings: Any) -> Any:
 
 
 def _catboost(split: Split, n_threads: int) -> Any:
-    quiet = {"verbose": False, "allow_writing_files": False}
+    quiet = {"verbose": False, "allow_writing_files": False, "thread_count": n_threads}
     named = list(split.X.select_dtypes("category"))
-    return _model(
-        "catboost", "CatBoost", split, thread_count=n_threads, cat_features=named, **quiet
-    )
+    return _model("catboost", "CatBoost", split, cat_features=named, **quiet)
 
 
 def _equal_boosters(depth: int | None, leaves: int | None) -> dict[str, Maker]:

@@ -15,22 +15,28 @@ type Array = np.ndarray[Any, Any]
 type Fold = tuple[Array, Array]  # The rows to train on, and those to hold out.
 
 
+_WORTHWHILE = 5e-4  # A fall in the loss, as a share of it.
+
+
 class Patience:
-    """Follows a loss, and says when it has not fallen for some steps."""
+    """Follows a loss, and says when it has hardly fallen for some steps."""
 
     def __init__(self, steps: int) -> None:
-        self._steps, self._step, self._least = steps, 0, math.inf
-        self.best_step = 1
+        self._steps, self._step, self.best_step, self._marked_step = steps, 0, 1, 1
+        self._least = self._mark = math.inf
 
     def is_best(self, loss: float) -> bool:
         self._step += 1
-        if loss < self._least - 1e-7 * abs(loss):
+        if loss < self._least:
             self._least, self.best_step = loss, self._step
+        # A negated score, such as an AUC near 1, has no size to take a share of.
+        if loss < self._mark - _WORTHWHILE * max(loss, 0.0):
+            self._mark, self._marked_step = loss, self._step
         return self.best_step == self._step
 
     @property
     def is_spent(self) -> bool:
-        return self._step - self.best_step >= self._steps
+        return self._step - self._marked_step >= self._steps
 
 
 def make_folds(cv: Any, data: Dataset, seed: int) -> list[Fold]:

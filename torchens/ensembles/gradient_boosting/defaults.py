@@ -27,12 +27,12 @@ def defaults_for(n_rows: int, n_classes: int, is_quantile: bool) -> Defaults:
     least_leaf = 20 if is_quantile else 1 if n_classes else 5
     return Defaults(
         n_estimators=300,
-        learning_rate=min(0.2, (0.05 if has_many else 0.03) * growth**0.3),
+        learning_rate=min(0.25, (0.1 if has_many else 0.03) * growth**0.4),
         max_leaf_nodes=min(255, round(n_leaves)),
         min_samples_leaf=max(1, min(least_leaf, n_rows // LEAST_ROWS_TO_STOP)),
         l2_regularization=0.3 if has_many else 1.0,
         max_features=0.5,
         random_splits=1.0 if has_many or n_rows < 2000 else 0.75,
         cv=5 if n_rows < 2000 else max(0.05, min(0.2, 50_000 / n_rows)),
-        vector_leaves=False,
+        vector_leaves=has_many,
     )

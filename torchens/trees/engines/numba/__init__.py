@@ -30,7 +30,7 @@ _LEAST_WORK = 1 << 17  # Fewer cells than this are done before another thread co
 
 class NumbaEngine(TensorEngine):
     chunk_cells = 1 << 16
-    batch_samples = 1 << 17
+    batch_samples = 1 << 16
     prediction_cells = 1 << 21
 
     def sort(self, matrix: Tensor) -> Tensor:
