@@ -25,6 +25,10 @@ class Patience:
         self._steps, self._step, self.best_step, self._marked_step = steps, 0, 1, 1
         self._least = self._mark = math.inf
 
+    def start_from(self, loss: float) -> None:
+        self._least = self._mark = loss
+        self.best_step = self._marked_step = 0
+
     def is_best(self, loss: float) -> bool:
         self._step += 1
         if loss < self._least:

@@ -1,6 +1,6 @@
 """Monotonic and interaction constraints, from the user's terms into a row for each column."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import combinations
 from typing import Any
 
@@ -17,14 +17,14 @@ def monotonic_signs(given: Any, schema: Schema) -> Tensor | None:
     if given is None:
         return None
     name, n_columns = "monotonic_cst", len(schema.columns)
-    if not isinstance(given, Mapping):
+    if not hasattr(given, "items"):
         if not isinstance(given, Iterable) or len(given := list(given)) != n_columns:
             settings.refuse(name, given, f"a mapping, or a sign for each of {n_columns} columns")
         given = dict(enumerate(given))
     signs = np.zeros(n_columns, np.int64)
     for key, sign in given.items():
         index = _index(name, key, schema)
-        if sign not in (-1, 0, 1):
+        if not settings.is_number(sign) or sign not in (-1, 0, 1):
             settings.refuse(f"{name} for {key!r}", sign, "-1, 0 or 1")
         if sign and schema.columns[index].kind == "category":
             raise ValueError(f"{name} cannot order {schema.columns[index].name!r}, a category.")
@@ -37,6 +37,7 @@ def interaction_groups(given: Any, schema: Schema) -> Tensor | None:
     if given is None:
         return None
     name, columns = "interaction_cst", range(len(schema.columns))
+    given = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else given
     if isinstance(given, str):
         size = {"no_interactions": 1, "pairwise": 2}[
             settings.choice(name, given, ("no_interactions", "pairwise"))

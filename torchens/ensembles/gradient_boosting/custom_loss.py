@@ -56,12 +56,18 @@ class CustomLoss(Loss):
 
     def mean(self, raw: Tensor, y: Tensor, weights: Tensor) -> float:
         rows = weights.nonzero()[:, 0]
-        losses = self._call(raw[:, rows], y[..., rows])
-        if losses.dim():
-            return float(
-                (losses.reshape(len(rows), -1).sum(1) * weights[rows]).sum() / weights.sum()
-            )
-        return float(losses) / (1 if self._is_mean else len(rows))
+        raw, y, weights = raw[:, rows], y[..., rows], weights[rows]
+        losses = self._call(raw, y)
+        if losses.dim() == 0 and (weights == weights[0]).all():
+            return float(losses) / (1 if self._is_mean else len(rows))
+        if losses.dim() == 0:  # It does not know the weights, so ask it about each row alone.
+            try:
+                losses = torch.vmap(self._call, -2)(raw[..., None], y[..., None])
+            except RuntimeError as error:
+                raise ValueError(
+                    "With sample weights, this loss must return a value for each row."
+                ) from error
+        return float((losses.reshape(len(rows), -1).sum(1) * weights).sum() / weights.sum())
 
     def derivatives(self, raw: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(False), torch.enable_grad():
@@ -95,7 +101,7 @@ class CustomLoss(Loss):
 
     def _call(self, raw: Tensor, y: Tensor) -> Tensor:
         given = y.double() if self._n_classes == 2 else y if self._n_classes else y.T.squeeze(1)
-        losses = self._function(raw.T.squeeze(1), given)
+        losses = self._function(raw.T if self._n_classes == 1 else raw.T.squeeze(1), given)
         if not isinstance(losses, Tensor) or losses.shape[:1] not in ((), (raw.shape[1],)):
             raise ValueError("loss must return a tensor with a value for each row, or one for all.")
         return losses

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 MAX_ROUNDS = 3000
 PATIENCE = 50
 LEAST_ROWS_TO_STOP = 50  # With fewer, a held-out loss is mostly noise.
@@ -36,3 +38,23 @@ def defaults_for(n_rows: int, n_classes: int, is_quantile: bool) -> Defaults:
         cv=5 if n_rows < 2000 else max(0.05, min(0.2, 50_000 / n_rows)),
         vector_leaves=has_many,
     )
+
+
+# A few vast targets decide any held-out squared error, and random choices would smear them over
+# ordinary leaves. So the search is thorough, and goes on until the inflated mean is worked off.
+FOR_OUTLIERS = {
+    "early_stopping": False,
+    "n_estimators": 200,
+    "learning_rate": 0.1,
+    "max_features": None,
+    "random_splits": 0.0,
+    "min_samples_leaf": 20,
+}
+
+
+def is_ruled_by_outliers(target: Tensor) -> bool:
+    """Whether one row in 200 holds all but a thousandth of the squared deviation."""
+    deviations = (target - target[:: 1 + len(target) // 1000].median(0).values).abs().amax(1)
+    squares = (deviations / deviations.max()).square()
+    rest = squares.sum() - squares.topk(len(target) // 200).values.sum()
+    return bool(rest < 1e-3 * squares.sum())

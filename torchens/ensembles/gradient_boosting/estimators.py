@@ -17,6 +17,7 @@ from torchens.ensembles.gradient_boosting import defaults, losses
 from torchens.ensembles.gradient_boosting.constraints import interaction_groups, monotonic_signs
 from torchens.ensembles.gradient_boosting.custom_loss import CustomLoss
 from torchens.ensembles.gradient_boosting.fitting import Course, central_quantile
+from torchens.ensembles.gradient_boosting.model import loss_target
 from torchens.learners.tree import DecisionTreeRegressor, features_per_split
 from torchens.members.fitted import TreeMembers
 from torchens.monitor.run import Callback, Run
@@ -151,6 +152,8 @@ class _GradientBoosting(Ensemble):
             self.metric,
             settings.whole("n_iter_no_change", self.n_iter_no_change, 1),
         )
+        if validation is not None:
+            loss.check(loss_target(validation.target), "eval_set's y")
         run.resume_at(rounds.start)
         if stops and validation is None:
             packed = course.search_and_refit(
@@ -170,6 +173,9 @@ class _GradientBoosting(Ensemble):
         )._asdict()
         can_stop = n_rows >= defaults.LEAST_ROWS_TO_STOP or self.cv is not None
         auto["early_stopping"] = not has_count and can_stop and data.n_classes != 1
+        is_squared = type(loss) is losses.SquaredError
+        if is_squared and not has_count and defaults.is_ruled_by_outliers(data.target):
+            auto |= defaults.FOR_OUTLIERS
         stops = auto["early_stopping"] if _is_auto(self.early_stopping) else self.early_stopping
         if settings.flag("early_stopping", stops):
             auto["n_estimators"] = defaults.MAX_ROUNDS
@@ -178,7 +184,7 @@ class _GradientBoosting(Ensemble):
         if self.max_depth is not None:
             auto["max_leaf_nodes"] = None
         if hasattr(self, "settings_"):
-            auto["vector_leaves"] = self.settings_["vector_leaves"]
+            auto |= {name: self.settings_[name] for name in ("learning_rate", "vector_leaves")}
         elif self.monotonic_cst is not None or not data.n_classes:
             auto["vector_leaves"] = False
         given = {name: getattr(self, name) for name in auto if not _is_auto(getattr(self, name))}

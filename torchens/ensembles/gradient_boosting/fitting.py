@@ -39,7 +39,8 @@ class Course:
     def __post_init__(self) -> None:
         weights = self.data.row_weights()
         if self.data.weights is not None and not has_whole_weights(weights):
-            weights = weights / weights.mean()  # So that L2 means the same at any scale.
+            # L2 should count typical rows, whatever the scale and however heavy a few are.
+            weights = weights / weights.median().maximum(weights.max() * 1e-20)
         self.weights = weights.float()
         self.rows = BoostingRows(self.data, self.seed, self.max_bins, self.n_trees)
         self.score = None if self.metric is None else scorer_for(self.metric, self.data.classes)
@@ -52,6 +53,8 @@ class Course:
         with self._model(self.rows, self.weights, None, earlier) as model:
             if validation is not None:
                 raw = model.baseline if earlier is None else _scores(earlier, validation.table)
+                if earlier is not None:  # New rounds must beat the model as it stands.
+                    patience.start_from(self._watched(self._evaluate(raw, validation), "eval"))
             self.run.expect(rounds.stop)
             with self.run.keeping_progress():
                 for index in rounds:
@@ -61,9 +64,7 @@ class Course:
                             model.latest(), validation.table, one, maps=self.rows.maps
                         )
                         metrics |= self._evaluate(raw, validation)
-                        patience.is_best(
-                            -metrics["eval/score"] if self.score else metrics["eval/loss"]
-                        )
+                        patience.is_best(self._watched(metrics, "eval"))
                     if self._log(metrics) or (stops and patience.is_spent):
                         break
         return self._pack(model, patience.best_step if stops else model.n_rounds, earlier)
@@ -83,9 +84,7 @@ class Course:
                         metrics["validation/score"] = _mean(
                             list(map(self._score_fold, models, held))
                         )
-                    loss = (
-                        -metrics["validation/score"] if self.score else metrics["validation/loss"]
-                    )
+                    loss = self._watched(metrics, "validation")
                     if patience.is_best(loss) and isinstance(self.loss, Quantile):
                         best_scores = [
                             m.state.raw[:, rows] for m, rows in zip(models, held, strict=True)
@@ -116,6 +115,12 @@ class Course:
         return self.loss.baseline(
             self.data.target[rows].T - torch.cat(scores, dim=1), self.weights[rows]
         )
+
+    def _watched(self, metrics: dict[str, float], rows: str) -> float:
+        """What early stopping follows, as a loss."""
+        if self.score and math.isnan(metrics[f"{rows}/score"]):
+            raise ValueError(f"metric={self.metric!r} is not defined on the held-out rows.")
+        return -metrics[f"{rows}/score"] if self.score else metrics[f"{rows}/loss"]
 
     def _log(self, metrics: dict[str, float]) -> bool:
         scale = self.loss.scale
@@ -163,7 +168,7 @@ class Course:
         earlier: PackedTrees | None,
         shift: Tensor | float = 0.0,
     ) -> PackedTrees:
-        if model.n_rounds == 0:
+        if min(n_rounds, model.n_rounds) == 0:
             if earlier is None:
                 raise self.run.interruption or RuntimeError("No round was fitted.")
             return earlier
@@ -205,4 +210,6 @@ def _scores(packed: PackedTrees, table: Any) -> Tensor:
 
 
 def _mean(values: Any) -> float:
-    return sum(values) / len(values)
+    """Of those that are defined: a fold without some class has no AUC."""
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / len(known) if known else math.nan

@@ -31,6 +31,9 @@ class Loss:
     def objective(self) -> Objective:
         return Objective(self.kind, self.n_outputs, self.unit, self.has_unit_hessians)
 
+    def check(self, y: Tensor, name: str) -> None:
+        """Refuse targets for which the loss is not defined."""
+
     def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
         """The best constant scores, (outputs,)."""
         raise NotImplementedError
@@ -142,11 +145,19 @@ class Poisson(Loss):
 
     def __init__(self, y: Tensor, n_outputs: int) -> None:
         super().__init__(y, n_outputs)
-        if y.min() < 0 or not y.any(1).all():
+        self.check(y, "y")
+        if not y.any(1).all():
+            raise ValueError("loss='poisson' needs y that is not all zero.")
+        mean = y.mean(1, keepdim=True)
+        self._scale = mean / mean.clamp(
+            1, 1e6
+        )  # Or L2 would swamp tiny rates, and vast ones overflow.
+
+    def check(self, y: Tensor, name: str) -> None:
+        if (least := float(y.min())) < 0:
             raise ValueError(
-                f"loss='poisson' needs y that is not negative or all zero; its least is {float(y.min())}."
+                f"loss='poisson' needs y that is not negative, but {name} holds {least}."
             )
-        self._scale = y.mean(1, keepdim=True).clamp(max=1)  # Or L2 would swamp tiny rates.
 
     def baseline(self, y: Tensor, weights: Tensor) -> Tensor:
         return _mean(y, weights).clamp(min=1e-300).log()
@@ -161,10 +172,9 @@ class Poisson(Loss):
 
 
 class Gamma(Poisson):
-    def __init__(self, y: Tensor, n_outputs: int) -> None:
-        self.n_outputs = n_outputs
-        if y.min() <= 0:
-            raise ValueError(f"loss='gamma' needs positive y, but its least is {float(y.min())}.")
+    def check(self, y: Tensor, name: str) -> None:
+        if (least := float(y.min())) <= 0:
+            raise ValueError(f"loss='gamma' needs positive y, but {name} holds {least}.")
 
     def values(self, raw: Tensor, y: Tensor) -> Tensor:
         """Half the deviance."""
