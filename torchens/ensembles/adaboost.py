@@ -251,7 +251,7 @@ class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class AdaBoostRegressor(Regressor, _AdaBoost):
-    """AdaBoost.R2. A row's loss is its share of the worst error, and members give a weighted median.
+    """AdaBoost.R2: a row's loss is its share of the worst error, and members' median predicts.
 
     Parameters
     ----------

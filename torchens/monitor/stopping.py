@@ -21,7 +21,8 @@ _WORTHWHILE = 5e-4  # A fall in the loss, as a share of it.
 class Patience:
     """Follows a loss, and says when it has hardly fallen for some steps."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, least_fall: float) -> None:
+        self._least_fall = least_fall
         self._steps, self._step, self.best_step, self._marked_step = steps, 0, 1, 1
         self._least = self._mark = math.inf
 
@@ -34,7 +35,7 @@ class Patience:
         if loss < self._least:
             self._least, self.best_step = loss, self._step
         # A negated score, such as an AUC near 1, has no size to take a share of.
-        if loss < self._mark - _WORTHWHILE * max(loss, 0.0):
+        if loss < self._mark - max(_WORTHWHILE * loss, self._least_fall):
             self._mark, self._marked_step = loss, self._step
         return self.best_step == self._step
 

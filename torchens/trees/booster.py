@@ -29,12 +29,20 @@ class BoostingRows(TreeRows):
     """Rows that are binned once, for the models of every fold and the final one."""
 
     def __init__(
-        self, data: Dataset, seed: int, max_bins: int, n_trees: int, known: Dataset | None = None
+        self,
+        data: Dataset,
+        seed: int,
+        max_bins: int,
+        shape: tuple[int, int],
+        known: Dataset | None = None,
     ) -> None:
-        """Only the weighted rows of `known`, if it is given, lend their labels to statistics."""
+        """`shape` is a round's trees and outputs.
+
+        Only the weighted rows of `known`, if it is given, lend their labels to statistics.
+        """
         super().__init__(known or data, seed)
         self.binned = BinnedTable(self.table, self.used, data.weights, max_bins, self.engine)
-        self.rounds, self.n_trees = self.engine.boost(self.binned.bins, n_trees), n_trees
+        self.rounds, self.n_trees = self.engine.boost(self.binned.bins, *shape), shape[0]
         self.feature_orders = feature_orders(seed, len(self.binned.columns), self.table.device)
         derived_from = torch.cat(
             [torch.arange(data.table.n_columns, device=self.table.device), self.maps.source]

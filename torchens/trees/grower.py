@@ -49,8 +49,8 @@ class Grower(TreeTrainer):
         trees = torch.arange(len(keys), device=keys.device)
         frontier = torch.stack([starts, stops, trees, 2 * starts, keys], dim=1)
         depth = grow_frontier(self.engine.start(growth), frontier, self.max_depth, self.max_leaves)
-        trees = self._harvest(growth, weights, depth)
-        return trees._replace(depth=true_depth(trees)) if self.max_leaves else trees
+        grown = self._harvest(growth, weights, depth)
+        return grown._replace(depth=true_depth(grown)) if self.max_leaves else grown
 
     def _plant(self, weights: Tensor) -> Growth:
         counts = whole_weights(weights, bits=30).int() if weights.is_floating_point() else weights

@@ -24,11 +24,12 @@ with event.install_recorder("numba:compile") as recorder:
 print(len(recorder.buffer))
 """
 
-TRANSPOSE = """
+SORT = """
 import torch
 from torchens.trees.engines.numba import NumbaEngine, rows
 
-print(NumbaEngine().transpose(torch.tensor([[1, 2]])).tolist(), rows.transpose.stats.cache_path)
+order = NumbaEngine().argsort(torch.tensor([[3.0, 1.0, 2.0]]))
+print(order.tolist(), rows.pack_sort_keys.stats.cache_path)
 """
 
 
@@ -48,4 +49,4 @@ def test_kernels_run_without_a_writable_cache(tmp_path):
     blocked = tmp_path / "torchens/trees/engines/numba/__pycache__"
     blocked.touch()  # Unlike permissions, a file in a folder's place stops root too.
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    assert run(TRANSPOSE, tmp_path, **folders) == "[[1], [2]] None"
+    assert run(SORT, tmp_path, **folders) == "[[1, 2, 0]] None"

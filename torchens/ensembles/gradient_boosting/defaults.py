@@ -41,14 +41,15 @@ def defaults_for(n_rows: int, n_classes: int, is_quantile: bool) -> Defaults:
 
 
 # A few vast targets decide any held-out squared error, and random choices would smear them over
-# ordinary leaves. So the search is thorough, and goes on until the inflated mean is worked off.
+# ordinary leaves. So each may have a leaf to itself, and the fit goes on until the mean that they
+# inflated is worked off.
 FOR_OUTLIERS = {
     "early_stopping": False,
     "n_estimators": 200,
     "learning_rate": 0.1,
     "max_features": None,
     "random_splits": 0.0,
-    "min_samples_leaf": 20,
+    "min_samples_leaf": 1,
 }
 
 

@@ -21,6 +21,7 @@ from torchens.trees.packed import PackedTrees, join, select, sum_trees
 from torchens.trees.rules import draw
 
 _SMOOTHING_ROWS = 10
+_LEAST_FALL = 5e-5
 
 
 @dataclass
@@ -42,17 +43,23 @@ class Course:
             # L2 should count typical rows, whatever the scale and however heavy a few are.
             weights = weights / weights.median().maximum(weights.max() * 1e-20)
         self.weights = weights.float()
-        self.rows = BoostingRows(self.data, self.seed, self.max_bins, self.n_trees)
+        self.shape = self.n_trees, self.loss.n_outputs
+        # A log loss near zero goes on falling by large shares, to no purpose.
+        self.least_fall = _LEAST_FALL if self.data.n_classes and self.metric is None else 0.0
+        self.rows = BoostingRows(self.data, self.seed, self.max_bins, self.shape)
         self.score = None if self.metric is None else scorer_for(self.metric, self.data.classes)
 
     def boost(
         self, rounds: range, earlier: PackedTrees | None, validation: Dataset | None, stops: bool
     ) -> PackedTrees:
         """Fit on all rows. If it `stops`, keep the round that was best on `validation`."""
-        patience, one = Patience(self.patience), self.weights.new_ones(1, dtype=torch.float64)
+        patience, one = (
+            Patience(self.patience, self.least_fall),
+            self.weights.new_ones(1, dtype=torch.float64),
+        )
         with self._model(self.rows, self.weights, None, earlier) as model:
             if validation is not None:
-                raw = model.baseline if earlier is None else _scores(earlier, validation.table)
+                raw: Any = model.baseline if earlier is None else _scores(earlier, validation.table)
                 if earlier is not None:  # New rounds must beat the model as it stands.
                     patience.start_from(self._watched(self._evaluate(raw, validation), "eval"))
             self.run.expect(rounds.stop)
@@ -71,7 +78,7 @@ class Course:
 
     def search_and_refit(self, max_rounds: int, folds: list[Fold]) -> PackedTrees:
         """Boost every fold in step until their mean loss stops falling, then fit on all rows."""
-        patience, is_stopped, best_scores = Patience(self.patience), False, []
+        patience, is_stopped, best_scores = Patience(self.patience, self.least_fall), False, []
         with ExitStack() as stack:
             models = [stack.enter_context(self._fold_model(*fold)) for fold in folds]
             held = [model.state.held_weights.nonzero()[:, 0] for model in models]
@@ -109,7 +116,7 @@ class Course:
         return self._pack(model, n_rounds, None, self._calibration(best_scores, torch.cat(held)))
 
     def _calibration(self, scores: list[Tensor], rows: Tensor) -> Tensor | float:
-        """Quantiles drift inwards as they fit, so shift each to cover its share of held-out rows."""
+        """Quantiles drift inwards as they fit, so shift each to cover its share held out."""
         if type(self.loss) is not Quantile or not scores:
             return 0.0
         return self.loss.baseline(
@@ -140,7 +147,7 @@ class Course:
         weights, rows = only(train), self.rows
         if crowded_columns(self.data.table):  # Their statistics must not know the held-out labels.
             known = replace(self.data, weights=weights.double())
-            rows = BoostingRows(self.data, self.seed, self.max_bins, self.n_trees, known)
+            rows = BoostingRows(self.data, self.seed, self.max_bins, self.shape, known)
         return self._model(rows, weights, only(held), None)
 
     def _model(

@@ -96,10 +96,10 @@ class NumbaEngine(TensorEngine):
     def start(self, growth: Growth) -> "NumbaSplitter":
         return NumbaSplitter(growth)
 
-    def boost(self, bins: SparseBins, n_trees: int) -> Rounds:
+    def boost(self, bins: SparseBins, n_trees: int, n_outputs: int) -> Rounds:
         from torchens.trees.engines.numba.boosting import NumbaRounds
 
-        return NumbaRounds(bins, n_trees)
+        return NumbaRounds(bins, n_trees, n_outputs)
 
     def best_cuts(
         self, columns: SortedRows, labels: Tensor, weights: Tensor, n_classes: int, slack: int

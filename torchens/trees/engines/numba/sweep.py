@@ -90,7 +90,7 @@ def _place(link: int) -> int:
 
 
 @inlined
-def _rounded_down(threshold: float, columns: Array) -> float:
+def _rounded_down(threshold: float, columns: Array) -> Any:
     """A float32 is above the result exactly when it is above the threshold."""
     if columns.dtype.type(0.1) == 0.1:
         return threshold

@@ -79,8 +79,8 @@ class TensorEngine:
     def start(self, growth: Growth) -> Splitter:
         return splits.TensorSplitter(growth, self.chunk_cells)
 
-    def boost(self, bins: SparseBins, n_trees: int) -> Rounds:
-        """Get ready to boost on these bins, with `n_trees` in each round."""
+    def boost(self, bins: SparseBins, n_trees: int, n_outputs: int) -> Rounds:
+        """Get ready to boost on these bins, with `n_trees` for `n_outputs` in each round."""
         return TensorRounds(bins, self.chunk_cells)
 
     def best_cuts(

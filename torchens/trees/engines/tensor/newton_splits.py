@@ -192,7 +192,7 @@ class NewtonSplitter:
         """Each cut's gain over its node, or 0, as float32 (nodes, features, 2, bins)."""
         at, rule, l2 = nodes[:, None, None, None], self.rule, self.l2
         total, least, most = self.total[at], self.least[at], self.most[at]
-        rights, scores, to_beat = total - lefts, [], []
+        rights, scores, to_beat = total - lefts, list[Tensor](), list[Tensor]()
         for k in range(lefts.shape[4] - 1):  # Output by output, to fix the order of the sum.
             to_beat.append(newton.score_to_beat(total[..., k], l2, least, most))
             if len(rule.monotone):

@@ -13,19 +13,22 @@ from torchens.trees.engines.numba.boosting.plan import BLOCK, make_plan, make_sp
 from torchens.trees.engines.numba.jit import views
 from torchens.trees.layout import Boosting, SparseBins
 
-_LEAST_WORK = 1 << 15  # Cells of the table and its histograms, for each thread.
+# Cells of the table and its histograms that make a thread worth having: to grow whole trees, and
+# to share the nodes of one, which moves far more between the cores' caches.
+_LEAST_WORK, _LEAST_SHARED_WORK = 1 << 15, 1 << 18
 _NAP = 1e-4  # Seconds.
 
 
 class NumbaRounds:
     """Lays the bins out once, for any number of models."""
 
-    def __init__(self, tensors: SparseBins, n_trees: int) -> None:
+    def __init__(self, tensors: SparseBins, n_trees: int, n_outputs: int) -> None:
         bins = views(tensors)
         n_rows, n_features = bins.dense.shape[1], len(bins.n_bins)
-        work = n_trees * (n_rows * n_features + 32 * int(bins.n_bins.sum()))
+        work = n_outputs * (n_rows * n_features + 64 * int(bins.n_bins.sum()))
         most = n_trees if n_trees > 1 else max(n_features // 2, n_rows // (16 * BLOCK))
-        self._n_threads = max(1, min(threads.count(), most, work // _LEAST_WORK))
+        least = _LEAST_WORK if n_trees > 1 else _LEAST_SHARED_WORK
+        self._n_threads = max(1, min(threads.count(), most, work // least))
         self._n_shards = self._n_threads if n_trees == 1 else 1
         self._bins, self._plan = bins, make_plan(bins, self._n_shards)
 
