@@ -35,11 +35,12 @@ def run(suite: Suite, folder: Path | None, n_threads: int) -> None:
     by_table = []
     for table in suite.tables:
         found: dict[str, list[Result]] = {name: [] for name in suite.models}
-        for split in splits(table, folder, as_frame=suite.is_untuned, repeated=suite.is_untuned):
-            if not suite.is_untuned or not by_table:
-                warm_up([next(iter(suite.models.values()))], split, n_threads)
+        for split in splits(table, folder, as_frame=suite.is_untuned):
+            if not by_table or not (suite.is_untuned or any(found.values())):
+                warm_up(next(iter(suite.models.values()))(split, n_threads), split)
+            is_alone = len(split.y) >= 8000 and not suite.is_untuned
             for name, make in suite.models.items():
-                found[name].append(measure(make(split, n_threads), split, not suite.is_untuned))
+                found[name].append(measure(make(split, n_threads), split, repeat=is_alone))
         by_table.append([mean_result(results) for results in found.values()])
         for name, result in zip(found, by_table[-1], strict=True):
             print_row([table, name, *result])

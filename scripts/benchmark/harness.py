@@ -50,18 +50,19 @@ def measure(model: Any, split: Split, repeat: bool = True) -> Result:
         outputs /= outputs.sum(1, keepdims=True)
         loss = log_loss(split.y_test, outputs, labels=range(outputs.shape[1]))
         quality = accuracy_score(split.y_test, outputs.argmax(1)), loss
-    batch = _least_time(lambda: predict(split.X_test), 5 if repeat else 1)
-    one_row = _least_time(lambda: predict(row), 20 if repeat else 1)
+    batch = _least_time(lambda: predict(split.X_test), 5 if repeat else 2)
+    one_row = _least_time(lambda: predict(row), 20 if repeat else 5)
     return Result(fit, batch, one_row, 100 * quality[0], quality[1], memory, _size(model))
 
 
-def warm_up(makers: Iterable[Maker], split: Split, n_threads: int) -> None:
+def warm_up(model: Any, split: Split) -> None:
     """Load or compile every kernel, on a few rows of the same kind."""
     _, rows = np.unique(0 if split.is_regression else split.y, return_index=True)
     rows = np.union1d(rows, np.arange(min(200, len(split.y))))
     X = split.X.iloc[rows] if hasattr(split.X, "iloc") else split.X[rows]
-    for make in makers:
-        make(split, n_threads).fit(X, split.y[rows]).predict(X)
+    model.fit(X, split.y[rows]).predict(X)
+    model.predict(X[:1])
+    gc.freeze()  # Collecting over every loaded module would take longer than small fits.
 
 
 def mean_result(results: list[Result]) -> Result:

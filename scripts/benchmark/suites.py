@@ -11,7 +11,7 @@ from tables import CLASSES, MEDIUM, PUBLIC, SMALL, VALUES, Split
 class Suite(NamedTuple):
     tables: list[str]
     models: dict[str, Maker]
-    is_untuned: bool = False  # Raw frames in, and losses averaged over several splits.
+    is_untuned: bool = False  # Frames with categories go in, and each fit is timed once.
 
 
 def _model(module: str, stem: str, split: Split, **settings: Any) -> Any:

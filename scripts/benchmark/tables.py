@@ -37,10 +37,10 @@ class Split(NamedTuple):
         return self.y.dtype.kind == "f"
 
 
-def splits(name: str, folder: Path | None, as_frame: bool, repeated: bool) -> Iterator[Split]:
-    """Fixed 80/20 splits: one, or if `repeated` ten under 1,000 rows and three under 10,000."""
+def splits(name: str, folder: Path | None, as_frame: bool) -> Iterator[Split]:
+    """Fixed 80/20 splits: ten under 1,000 rows, three under 10,000, and else one."""
     X, y = GENERATED[name]() if name in GENERATED else _read(name, folder, as_frame)
-    n_splits = 1 if not repeated or len(y) >= 10_000 else 3 if len(y) >= 1000 else 10
+    n_splits = 1 if len(y) >= 10_000 else 3 if len(y) >= 1000 else 10
     for seed in range(n_splits):
         classes = None if y.dtype.kind == "f" else y
         yield Split(*train_test_split(X, y, test_size=0.2, random_state=seed, stratify=classes))
