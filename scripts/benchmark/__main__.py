@@ -9,6 +9,7 @@ from suites import SUITES, Suite
 from tables import GENERATED, splits
 
 _RATIOS = ("fit", "predict", "one_row", "loss", "memory", "size")
+_TIED_LOSS = 0.002  # Or the ratio of two log losses near zero would decide the mean.
 
 
 def main() -> None:
@@ -62,6 +63,8 @@ def summarise(results: np.ndarray, peers: list[str]) -> None:
         cells = []
         for field in map(Result._fields.index, _RATIOS):
             ratios = theirs[:, field].clip(1e-6) / ours[:, field].clip(1e-6)
+            if Result._fields[field] == "loss":
+                ratios[abs(theirs[:, field] - ours[:, field]) <= _TIED_LOSS] = 1.0
             cells.append(f"{np.exp(np.log(ratios).mean()):.3f} ({ratios.min():.2f})")
         print_row([peer, *cells, f"{(ours - theirs)[:, score].mean():+.2f}"])
 

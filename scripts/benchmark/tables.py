@@ -47,7 +47,10 @@ def splits(name: str, folder: Path | None, as_frame: bool) -> Iterator[Split]:
 
 
 def _read(name: str, folder: Path | None, as_frame: bool) -> tuple[Any, np.ndarray]:
-    """A frame with categories, or a float32 array in which text is coded in sorted order."""
+    """A frame with categories, or a float32 array with text coded in sorted order and -1 for gaps.
+
+    Some peers refuse gaps, and intelex would hand the fit to scikit-learn.
+    """
     frame = pd.read_parquet(folder / f"{name.removesuffix('_late')}.parquet")
     target, frame = frame.pop("target"), frame.drop(columns="split", errors="ignore")
     if name == "flights_late":
@@ -56,7 +59,7 @@ def _read(name: str, folder: Path | None, as_frame: bool) -> tuple[Any, np.ndarr
     for column in frame.select_dtypes(exclude="number"):
         levels = frame[column].astype(object).fillna("(none)").astype(str).astype("category")
         frame[column] = levels if as_frame else levels.cat.codes
-    return frame if as_frame else np.ascontiguousarray(frame.to_numpy(np.float32)), y
+    return frame if as_frame else np.ascontiguousarray(frame.fillna(-1).to_numpy(np.float32)), y
 
 
 def _classes(n_rows: int, n_columns: int = 28) -> tuple[np.ndarray, np.ndarray]:

@@ -269,7 +269,8 @@ class AdaBoostRegressor(Regressor, _AdaBoost):
         return DecisionTreeRegressor(max_depth=3)
 
     def _reweighting(self, data: Dataset) -> Reweighting:
-        return ValueReweighting(data, settings.choice("loss", self.loss, R2_LOSSES))
+        loss = settings.choice("loss", self.loss, R2_LOSSES)
+        return ValueReweighting(data, loss, is_exact=self.target_error is not None)
 
     def _tally(self, validation: Dataset) -> _Tally:
         outputs = list(self.members_.outputs(validation.table)) if hasattr(self, "members_") else []

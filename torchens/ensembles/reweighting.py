@@ -16,6 +16,7 @@ R2_LOSSES: dict[str, Callable[[Tensor], Tensor]] = {
     "exponential": lambda share: -torch.expm1(-share),
 }
 _MAX_DRIFT = 50.0
+_CURVE_ROWS = 4096
 _LEAST_ERROR = 2.0**-52
 
 
@@ -120,8 +121,10 @@ class ClassReweighting(Reweighting):
 
 
 class ValueReweighting(Reweighting):
-    def __init__(self, data: Dataset, loss: str) -> None:
+    def __init__(self, data: Dataset, loss: str, is_exact: bool) -> None:
         super().__init__(data)
+        # A median over all members, each round, costs far more than the round itself.
+        self._watched = slice(None, None, 1 if is_exact else math.ceil(len(self._given) / _CURVE_ROWS))
         self._loss, self._all_answers, self._alphas = R2_LOSSES[loss], list[Tensor](), list[float]()
 
     def member_weight(self, error: float) -> float:
@@ -130,7 +133,7 @@ class ValueReweighting(Reweighting):
     def update(self, answers: Tensor, alpha: float) -> float:
         self._wrong_vote.add_(self.losses(answers), alpha=alpha)
         self._whole_vote += alpha
-        self._all_answers.append(answers)
+        self._all_answers.append(answers[self._watched].clone())
         self._alphas.append(alpha)
         self._exponentiate()
         return self._normalize(self._whole_vote)
@@ -139,8 +142,8 @@ class ValueReweighting(Reweighting):
         median = weighted_median(
             torch.stack(self._all_answers), self._given.new_tensor(self._alphas)
         )
-        shares = (self._given * (len(self._given) / self._given_total)).sqrt()
-        return {"train/rmse": root_mean_square((median - self._target) * shares[:, None])}
+        shares = (self._given[self._watched] / self._given[self._watched].mean()).sqrt()
+        return {"train/rmse": root_mean_square((median - self._target[self._watched]) * shares[:, None])}
 
     def _fill_losses(self, answers: Tensor) -> None:
         errors = (answers - self._target).abs().mean(1)

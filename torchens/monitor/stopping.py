@@ -1,5 +1,6 @@
 """Early stopping: which rows to hold out, how to score them, and when to give up."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -97,9 +98,7 @@ def scorer_for(
     """A function of outputs, target and weights, from a scikit-learn scorer or its name."""
     if not (isinstance(metric, str) or callable(metric)):
         raise TypeError(f"metric must be a scikit-learn scorer or its name, but it is {metric!r}.")
-    if getattr(metric, "__module__", "").startswith("sklearn.metrics") and hasattr(
-        metric, "__name__"
-    ):
+    if inspect.isfunction(metric) and metric.__module__.startswith("sklearn.metrics"):
         raise TypeError(f"metric must be a scorer: pass make_scorer({metric.__name__}).")
     try:
         scorer = get_scorer(metric)
@@ -108,8 +107,10 @@ def scorer_for(
             f"metric={metric!r} is not one of sklearn.metrics.get_scorer_names()."
         ) from error
 
+    takes_weights = "sample_weight" in inspect.signature(scorer).parameters
+
     def score(outputs: Tensor, target: Tensor, weights: Tensor | None) -> float:
-        extra = {} if weights is None else {"sample_weight": weights.numpy(force=True)}
+        extra = {} if weights is None or not takes_weights else {"sample_weight": weights.numpy(force=True)}
         if classes is None:
             y, X = target.squeeze(1).numpy(force=True), outputs.squeeze(1).numpy(force=True)
             return float(scorer(_KnownValues(), X, y, **extra))

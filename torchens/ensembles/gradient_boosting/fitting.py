@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchens.core.metrics import curve_point
 from torchens.data.dataset import Dataset
+from torchens.data.table import Table
 from torchens.ensembles.gradient_boosting.losses import Loss, Quantile, apply_link
 from torchens.ensembles.gradient_boosting.model import BoostedModel, loss_target
 from torchens.monitor.run import Run
@@ -17,7 +18,7 @@ from torchens.monitor.stopping import Fold, Patience, scorer_for
 from torchens.trees.booster import BoostingRows, has_whole_weights
 from torchens.trees.layout import NewtonRule
 from torchens.trees.levels import crowded_columns
-from torchens.trees.packed import PackedTrees, join, select, sum_trees
+from torchens.trees.packed import PackedTrees, answers_of, join, select, sum_trees
 from torchens.trees.rules import draw
 
 _SMOOTHING_ROWS = 10
@@ -53,10 +54,7 @@ class Course:
         self, rounds: range, earlier: PackedTrees | None, validation: Dataset | None, stops: bool
     ) -> PackedTrees:
         """Fit on all rows. If it `stops`, keep the round that was best on `validation`."""
-        patience, one = (
-            Patience(self.patience, self.least_fall),
-            self.weights.new_ones(1, dtype=torch.float64),
-        )
+        patience = Patience(self.patience, self.least_fall)
         with self._model(self.rows, self.weights, None, earlier) as model:
             if validation is not None:
                 raw: Any = model.baseline if earlier is None else _scores(earlier, validation.table)
@@ -67,9 +65,7 @@ class Course:
                 for index in rounds:
                     metrics = {"train/loss": self._step(model, index)[0]}
                     if validation is not None:
-                        raw = raw + sum_trees(
-                            model.latest(), validation.table, one, maps=self.rows.maps
-                        )
+                        raw = raw + answers_of(model.latest(), validation.table, self.rows.maps)
                         metrics |= self._evaluate(raw, validation)
                         patience.is_best(self._watched(metrics, "eval"))
                     if self._log(metrics) or (stops and patience.is_spent):
@@ -119,9 +115,8 @@ class Course:
         """Quantiles drift inwards as they fit, so shift each to cover its share held out."""
         if type(self.loss) is not Quantile or not scores:
             return 0.0
-        return self.loss.baseline(
-            self.data.target[rows].T - torch.cat(scores, dim=1), self.weights[rows]
-        )
+        residuals = self.data.target[rows].T - torch.cat(scores, dim=1)
+        return self.loss.baseline(residuals, self.weights[rows])
 
     def _watched(self, metrics: dict[str, float], rows: str) -> float:
         """What early stopping follows, as a loss."""
@@ -212,7 +207,7 @@ def central_quantile(raw: Tensor, shares: Any) -> Tensor:
     return raw.sort(dim=1).values[:, middle : middle + 1]
 
 
-def _scores(packed: PackedTrees, table: Any) -> Tensor:
+def _scores(packed: PackedTrees, table: Table) -> Tensor:
     return packed.total(table, packed.values.new_ones(packed.trees.n_members), False, slice(None))
 
 
