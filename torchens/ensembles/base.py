@@ -93,10 +93,8 @@ class Ensemble(Estimator):
         return (self._finish(sums, size) for size, sums in enumerate(self._staged_sums(table), 1))
 
     def _staged_sums(self, table: Table) -> Iterator[Tensor]:
-        table, sums = (
-            table.for_rereading() if isinstance(self.members_, TreeMembers) else table,
-            None,
-        )
+        table = table.for_rereading() if isinstance(self.members_, TreeMembers) else table
+        sums = None
         for index in range(self.members_.size):
             with self._threads():
                 share = self._sum(table, slice(index, index + 1))

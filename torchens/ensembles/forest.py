@@ -76,10 +76,8 @@ class _Forest(TreeSettings, Ensemble):
                     out_of_bag.add(window(trees, tree), counts[index], trainer.rows)
                     metrics |= out_of_bag.metrics()
                 if validation is not None:
-                    one = trees.values.new_ones(1)
-                    held_out += sum_trees(
-                        window(trees, tree), validation.table, one, maps=trainer.maps
-                    )
+                    latest, one = window(trees, tree), trees.values.new_ones(1)
+                    held_out += sum_trees(latest, validation.table, one, maps=trainer.maps)
                     point = curve_point(held_out / (run.step + 1), validation.target)
                     metrics |= {f"eval/{name}": value for name, value in point.items()}
                 if is_stopped := run.log(metrics):

@@ -124,7 +124,9 @@ class ValueReweighting(Reweighting):
     def __init__(self, data: Dataset, loss: str, is_exact: bool) -> None:
         super().__init__(data)
         # A median over all members, each round, costs far more than the round itself.
-        self._watched = slice(None, None, 1 if is_exact else math.ceil(len(self._given) / _CURVE_ROWS))
+        self._watched = slice(
+            None, None, 1 if is_exact else math.ceil(len(self._given) / _CURVE_ROWS)
+        )
         self._loss, self._all_answers, self._alphas = R2_LOSSES[loss], list[Tensor](), list[float]()
 
     def member_weight(self, error: float) -> float:
@@ -143,7 +145,9 @@ class ValueReweighting(Reweighting):
             torch.stack(self._all_answers), self._given.new_tensor(self._alphas)
         )
         shares = (self._given[self._watched] / self._given[self._watched].mean()).sqrt()
-        return {"train/rmse": root_mean_square((median - self._target[self._watched]) * shares[:, None])}
+        return {
+            "train/rmse": root_mean_square((median - self._target[self._watched]) * shares[:, None])
+        }
 
     def _fill_losses(self, answers: Tensor) -> None:
         errors = (answers - self._target).abs().mean(1)

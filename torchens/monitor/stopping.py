@@ -107,10 +107,16 @@ def scorer_for(
             f"metric={metric!r} is not one of sklearn.metrics.get_scorer_names()."
         ) from error
 
-    takes_weights = "sample_weight" in inspect.signature(scorer).parameters
+    takes_weights = (
+        not inspect.isfunction(scorer) or "sample_weight" in inspect.signature(scorer).parameters
+    )
 
     def score(outputs: Tensor, target: Tensor, weights: Tensor | None) -> float:
-        extra = {} if weights is None or not takes_weights else {"sample_weight": weights.numpy(force=True)}
+        extra = (
+            {}
+            if weights is None or not takes_weights
+            else {"sample_weight": weights.numpy(force=True)}
+        )
         if classes is None:
             y, X = target.squeeze(1).numpy(force=True), outputs.squeeze(1).numpy(force=True)
             return float(scorer(_KnownValues(), X, y, **extra))

@@ -68,10 +68,8 @@ class BinnedTable:
         feature, low, high, gaps_right = tests.unbind(1)
         parts_gaps = high == GAP_BIN  # From all values; or nothing, in a tree that never split.
         is_subset = self.bins.is_subset.index_select(0, feature) & ~parts_gaps
-        first_bin, has_values = (
-            self.ranges.starts.index_select(0, feature),
-            ~is_subset & ~parts_gaps,
-        )
+        first_bin = self.ranges.starts.index_select(0, feature)
+        has_values = ~is_subset & ~parts_gaps
         below = self.ranges.highest.index_select(0, (first_bin + low) * has_values)
         above = self.ranges.lowest.index_select(0, (first_bin + high) * has_values)
         threshold = torch.where(is_subset, low.double(), midpoint(below, above))

@@ -121,12 +121,10 @@ class Booster(ExitStack):
 def _new_state(
     rows: BoostingRows, rule: NewtonRule, objective: Objective, weights: Tensor, held: Tensor | None
 ) -> Boosting:
-    target, n_rows, n_trees, n_outputs = (
-        rows.data.target,
-        len(weights),
-        rows.n_trees,
-        objective.n_outputs,
-    )
+    target = rows.data.target
+    n_rows = len(weights)
+    n_trees = rows.n_trees
+    n_outputs = objective.n_outputs
     n_leaves = min(
         rule.max_leaves or n_rows, 1 << min(rule.max_depth, 30), n_rows // rule.min_samples_leaf
     )

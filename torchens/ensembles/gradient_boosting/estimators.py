@@ -121,10 +121,8 @@ class _GradientBoosting(Ensemble):
         raise NotImplementedError
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
-        loss, earlier = (
-            self._make_loss(data),
-            self._trees().packed if hasattr(self, "members_") else None,
-        )
+        loss = self._make_loss(data)
+        earlier = self._trees().packed if hasattr(self, "members_") else None
         chosen = self._choose(data, loss)
         n_trees = 1 if chosen["vector_leaves"] else loss.n_outputs
         if earlier is not None and (loss.link, loss.n_outputs, n_trees) != (
@@ -199,10 +197,8 @@ class _GradientBoosting(Ensemble):
         if signs is not None and loss.n_outputs > 1 and (data.n_classes or chosen["vector_leaves"]):
             raise ValueError("monotonic_cst needs two classes or values, and no vector_leaves.")
         l2 = settings.number("l2_regularization", chosen["l2_regularization"], 0, 1e30)
-        leaves, none = (
-            chosen["max_leaf_nodes"],
-            torch.zeros(n_columns, 0, dtype=torch.int64, device=device),
-        )
+        leaves = chosen["max_leaf_nodes"]
+        none = torch.zeros(n_columns, 0, dtype=torch.int64, device=device)
         return NewtonRule(
             learning_rate=settings.number(
                 "learning_rate", chosen["learning_rate"], 0, 100, above=True

@@ -130,10 +130,8 @@ class Huber(AbsoluteError):
     def best_steps(
         self, residuals: Tensor, weights: Tensor, leaves: Tensor, n_leaves: int, output: int
     ) -> Tensor:
-        medians, limit = (
-            leaf_quantiles(residuals, weights, leaves, n_leaves, 0.5),
-            self.limits[output],
-        )
+        medians = leaf_quantiles(residuals, weights, leaves, n_leaves, 0.5)
+        limit = self.limits[output]
         pulls = (residuals - medians[leaves]).clamp(-limit, limit) * weights
         return medians + (
             leaves.bincount(pulls, n_leaves) / leaves.bincount(weights.double(), n_leaves)

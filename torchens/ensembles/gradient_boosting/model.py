@@ -82,10 +82,8 @@ class BoostedModel(Booster):
         """Nothing is known of a user's loss, so a round is halved until it does no harm."""
         state, values = self.state, self.values
         leaves = state.leaf_of.long()[:, None].expand(-1, values.shape[2], -1)
-        change, before = (
-            values.mT.gather(2, leaves).flatten(0, 1),
-            self.loss.mean(state.raw, self.y, state.weights),
-        )
+        change = values.mT.gather(2, leaves).flatten(0, 1)
+        before = self.loss.mean(state.raw, self.y, state.weights)
         for times in range(HALVINGS):
             if self.loss.mean(state.raw + change * 0.5**times, self.y, state.weights) <= before:
                 values *= 0.5**times

@@ -127,11 +127,9 @@ class NumbaEngine(TensorEngine):
         return torch.from_numpy(sums)
 
     def find_leaves(self, trees: Trees, x: Tensor) -> Tensor:
-        leaves, arrays, matrix = (
-            np.empty((trees.n_trees, len(x)), np.int64),
-            views(trees),
-            x.numpy(),
-        )
+        leaves = np.empty((trees.n_trees, len(x)), np.int64)
+        arrays = views(trees)
+        matrix = x.numpy()
 
         def find(part: slice) -> None:
             lanes = walk.new_lanes()

@@ -148,9 +148,7 @@ def write_test(is_subset: Array, scratch: Any, cut: int, result: Array) -> None:
     else:
         low, high = codes[u(cut)], codes[u(cut + 1)]
         gaps_right = (gaps_right | (codes[u(end - 1)] == GAP_BIN)) & (codes[u(start)] != GAP_BIN)
-    result[FEATURE], result[LOW], result[HIGH], result[GAPS_GO_RIGHT] = (
-        feature,
-        low,
-        high,
-        gaps_right,
-    )
+    result[FEATURE] = feature
+    result[LOW] = low
+    result[HIGH] = high
+    result[GAPS_GO_RIGHT] = gaps_right

@@ -220,10 +220,8 @@ def _scan_many(
         if entry & 1 and weight > 0:
             with_gaps = without_gaps = rest_with_gaps = rest_without_gaps = 0
             for k in range(len(total)):
-                with_gaps, without_gaps = (
-                    max(with_gaps, left[k] + gaps[k]),
-                    max(without_gaps, left[k]),
-                )
+                with_gaps = max(with_gaps, left[k] + gaps[k])
+                without_gaps = max(without_gaps, left[k])
                 rest_with_gaps = max(rest_with_gaps, total[k] - left[k])
                 rest_without_gaps = max(rest_without_gaps, total[k] - left[k] - gaps[k])
             best = max(best, with_gaps + rest_without_gaps, without_gaps + rest_with_gaps)

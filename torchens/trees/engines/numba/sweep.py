@@ -64,11 +64,9 @@ def _sweep(trees: Any, tree: int, columns: Array, has_gaps: Array, reached: Arra
     for own in range(trees.node_starts[tree + 1] - root - 1, -1, -1):
         node, into = u(root + own), (_MAX_NODES + 1 + own) * _ROWS
         left, right = _place(trees.links[node, 0]), _place(trees.links[node, 1])
-        feature, flags, threshold = (
-            i64(trees.feature[node]),
-            trees.flags[node],
-            trees.threshold[node],
-        )
+        feature = i64(trees.feature[node])
+        flags = trees.flags[node]
+        threshold = trees.threshold[node]
         at, limit = feature * columns.shape[1], _rounded_down(threshold, columns)
         if flags & SUBSET:
             for row in range(_ROWS):

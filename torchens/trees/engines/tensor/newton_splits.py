@@ -42,10 +42,8 @@ class NewtonSplitter:
         self.number, self.found = words.new_full((size,), -1), words.new_zeros(size, GAIN + 1)
         self.depth, self.key = words.new_zeros(size), words.new_full((size,), key)
         self.total, self.left = words.sum(0).repeat(size, 1), words.new_zeros(size, words.shape[1])
-        self.least, self.most = (
-            h_scale.new_full((size,), -torch.inf),
-            h_scale.new_full((size,), torch.inf),
-        )
+        self.least = h_scale.new_full((size,), -torch.inf)
+        self.most = h_scale.new_full((size,), torch.inf)
         self.joinable = words.new_full((size, self.rule.groups.shape[1]), -1)
         self.h_scale, self.l2 = h_scale, self.rule.l2 * h_scale
         self.smoothing = self.rule.smoothing * (self.total[0, 0] & LOW_32).double()
@@ -105,10 +103,8 @@ class NewtonSplitter:
             children = torch.arange(1, 2 * size + 1, device=g_scale.device)
             found = self.found[self.number.argsort()[-size:]]
         else:  # A tree that never splits sends every row left.
-            children, found = (
-                self.root.repeat(2),
-                GAP_BIN * (_count_up(self.found[0]) == HIGH)[None],
-            )
+            children = self.root.repeat(2)
+            found = GAP_BIN * (_count_up(self.found[0]) == HIGH)[None]
         is_leaf, per_step = self.number[children] < 0, self.h_scale / g_scale
         leaf_number, leaves = is_leaf.cumsum(0) - 1, children[is_leaf]
         least, most = self.least[leaves, None], self.most[leaves, None]
@@ -147,11 +143,9 @@ class NewtonSplitter:
         score, choice = (self._score(nodes, features, lefts) * is_cut).flatten(1).max(1)
 
         node, which, line, cut = _count_up(nodes), choice >> 9, (choice >> 8) & 1, choice & 255
-        left, order, is_filled = (
-            lefts[node, which, line, cut],
-            order[node, which],
-            is_filled[node, which],
-        )
+        left = lefts[node, which, line, cut]
+        order = order[node, which]
+        is_filled = is_filled[node, which]
         is_later, weight = bins > cut[:, None], self.total[nodes, 0] & LOW_32
         gaps_right = rules.gap_side(weight - (left[:, 0] & LOW_32), weight)
         gaps_right = torch.where(has_gaps[node, which, 0], line == 0, gaps_right)

@@ -69,12 +69,10 @@ def _add_dense(
     plan: Any, first: int, end: int, rows: Array, words: Array, width: int, cells: Array
 ) -> None:
     """Two rows at a time, which halves the cost of the loop over features."""
-    by_row, offsets, stride, last = (
-        plan.by_row,
-        plan.first_cell[first:end],
-        plan.by_row.shape[1],
-        len(rows) - 1,
-    )
+    by_row = plan.by_row
+    offsets = plan.first_cell[first:end]
+    stride = plan.by_row.shape[1]
+    last = len(rows) - 1
     for pair in range(len(rows) >> 1):
         for i in range(2):
             ahead = i64(rows[u(min(2 * pair + i + _AHEAD, last))])

@@ -39,10 +39,8 @@ def set_units(state: Any, space: Any, own: int) -> None:
         for sums in space.block_sums:
             gradients, hessians = gradients + sums[k, 0], hessians + sums[k, 1]
         pull, curvature = max(pull, gradients), max(curvature, hessians)
-    units[G_SCALE], units[H_SCALE] = (
-        newton.scale_for(pull),
-        newton.scale_for(curvature + state.rule.l2),
-    )
+    units[G_SCALE] = newton.scale_for(pull)
+    units[H_SCALE] = newton.scale_for(curvature + state.rule.l2)
     units[L2] = state.rule.l2 * units[H_SCALE]
 
 
@@ -69,16 +67,12 @@ def open_children(state: Any, space: Any, own: int, node: int) -> int:
     child = nodes[node, CHILD] = space.job[own, N_NODES]
     space.job[own, N_NODES] += 2
     for k in range(sums.shape[2]):
-        sums[child, 0, k], sums[child + 1, 0, k] = (
-            sums[node, 1, k],
-            sums[node, 0, k] - sums[node, 1, k],
-        )
-    feature, least, most, l2 = (
-        nodes[node, FEATURE],
-        reals[node, LEAST],
-        reals[node, MOST],
-        space.units[own, L2],
-    )
+        sums[child, 0, k] = sums[node, 1, k]
+        sums[child + 1, 0, k] = sums[node, 0, k] - sums[node, 1, k]
+    feature = nodes[node, FEATURE]
+    least = reals[node, LEAST]
+    most = reals[node, MOST]
+    l2 = space.units[own, L2]
     sign = rule.monotone[feature] if len(rule.monotone) else 0
     middle = newton.between(sums[child, 0, 0], sums[child + 1, 0, 0], l2, least, most)
     for side in range(2):
@@ -138,11 +132,9 @@ def adopt_best(space: Any, own: int, n_groups: int, index: int, side: int) -> bo
 def write_tree(state: Any, space: Any, own: int) -> None:
     """Number the nodes as the grower would have opened them, and the leaves by their links."""
     nodes, order, units = space.nodes[own], space.waiting[own], space.units[own]
-    slot, tree, n_splits = (
-        space.job[own, SLOT],
-        space.job[own, TREE_INDEX],
-        space.job[own, N_NODES] >> 1,
-    )
+    slot = space.job[own, SLOT]
+    tree = space.job[own, TREE_INDEX]
+    n_splits = space.job[own, N_NODES] >> 1
     order[0], size, depth, n_leaves = 0, 1, 1, 0
     for number in range(n_splits):  # Level by level.
         for child in range(nodes[order[number], CHILD], nodes[order[number], CHILD] + 2):

@@ -34,11 +34,9 @@ def shard_rows(n_rows: int, shard: int, n_shards: int) -> tuple[int, int]:
 def advance(state: Any, space: Any, thread: int, shard: int) -> None:
     """Add the slot's trees, if there is a slot. Then derive the loss and size its derivatives."""
     never_inline()
-    slot, floats, (n_outputs, width) = (
-        space.job[0, SLOT],
-        space.floats[thread],
-        (len(state.raw), state.values.shape[3]),
-    )
+    slot = space.job[0, SLOT]
+    floats = space.floats[thread]
+    (n_outputs, width) = (len(state.raw), state.values.shape[3])
     start, stop = shard_rows(len(state.weights), shard, len(space.lefts))
     for first in range(start, stop, BLOCK):
         end, sums = min(first + BLOCK, stop), space.block_sums[first // BLOCK]
@@ -106,11 +104,9 @@ def plant(state: Any, space: Any, own: int, shard: int) -> None:
     never_inline()
     start, stop = shard_rows(len(state.weights), shard, space.spans.shape[1])
     key, n_outputs = space.job[own, TREE_KEY], state.values.shape[3]
-    words, weights, width = (
-        space.words[own, start:stop],
-        state.weights[start:stop],
-        space.words.shape[2],
-    )
+    words = space.words[own, start:stop]
+    weights = state.weights[start:stop]
+    width = space.words.shape[2]
     for k in range(n_outputs):
         output = space.job[own, TREE_INDEX] + k
         amounts = state.gradients[output, start:stop], state.hessians[output, start:stop], weights

@@ -156,10 +156,8 @@ def _divide(n_cells: Array, least: int, most_cells: int, by_cells: bool) -> list
 
 def _list_cells(bins: Any, features: Array, common: Array) -> tuple[Array, Array]:
     """For each row, the cells of these features that are not their common ones."""
-    first, n_rows = (
-        np.cumsum(bins.n_bins[features] + 1) - bins.n_bins[features] - 1,
-        bins.dense.shape[1],
-    )
+    first = np.cumsum(bins.n_bins[features] + 1) - bins.n_bins[features] - 1
+    n_rows = bins.dense.shape[1]
     starts = np.zeros(len(features) + 1, np.int64)
     _list_columns(
         bins, features, common, first, starts, np.empty(0, np.int32), np.empty(0, np.uint16)

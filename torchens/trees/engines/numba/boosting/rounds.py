@@ -80,12 +80,10 @@ def run(
 @inlined
 def _grow(parts: Any, board: Array, own: int, thread: int, tree: int) -> None:
     state, bins, plan, space = parts
-    job, nodes, free, waiting = (
-        space.job[own],
-        space.nodes[own],
-        space.free[own],
-        space.waiting[own],
-    )
+    job = space.job[own]
+    nodes = space.nodes[own]
+    free = space.free[own]
+    waiting = space.waiting[own]
     job[TREE_INDEX], job[TREE_KEY] = tree, rules.draw(job[ROUND_KEY], tree)
     book.set_units(state, space, own)
     _share(parts, board, own, thread, _PLANT, True)
@@ -93,11 +91,9 @@ def _grow(parts: Any, board: Array, own: int, thread: int, tree: int) -> None:
     parent, small, large, n_waiting = -1, 0, -1, 0
     while True:
         if nodes[small, IS_OPEN] or (large >= 0 and nodes[large, IS_OPEN]):
-            job[SMALL], job[LARGE], job[SUBTRACTS] = (
-                small,
-                large,
-                parent >= 0 and nodes[parent, KEPT] >= 0,
-            )
+            job[SMALL] = small
+            job[LARGE] = large
+            job[SUBTRACTS] = parent >= 0 and nodes[parent, KEPT] >= 0
             nodes[small, KEPT] = book.take_histogram(free)
             if large >= 0:
                 nodes[large, KEPT] = (
@@ -199,10 +195,8 @@ def _do(parts: Any, own: int, thread: int, kind: int, task: int) -> None:
             break
         cells, total = space.histograms[own, nodes[node, KEPT]], space.sums[own, node, 0]
         if side and job[SUBTRACTS]:
-            first, end = (
-                plan.first_cell[plan.groups[task, 0]],
-                plan.first_cell[plan.groups[task, 1]],
-            )
+            first = plan.first_cell[plan.groups[task, 0]]
+            end = plan.first_cell[plan.groups[task, 1]]
             mine = cells[first * len(total) : end * len(total)]
             other = space.histograms[own, nodes[job[SMALL], KEPT], first * len(total) :]
             for i in range(len(mine)):

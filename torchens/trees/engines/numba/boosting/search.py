@@ -50,10 +50,8 @@ def search_group(
     lefts, lines, levels = space.lefts[thread], space.lines[thread], space.levels[thread]
     (n_orders, n_features), width = state.feature_orders.shape, len(total)
     order = state.feature_orders[rules.draw_below(key, newton.ORDER_STREAM, n_orders)]
-    shift, is_random = (
-        rules.draw_below(key, newton.SHIFT_STREAM, n_features),
-        space.job[own, IS_RANDOM],
-    )
+    shift = rules.draw_below(key, newton.SHIFT_STREAM, n_features)
+    is_random = space.job[own, IS_RANDOM]
     n_outputs, end = state.values.shape[3], plan.groups[group, 1]
     found[FEATURE], found[SCORE], n_cuts, n_lines = -1, 0, 0, 0
     for place in range(plan.groups[group, 0], end):
@@ -224,10 +222,8 @@ def _score(
         if len(state.rule.monotone):
             start = line = 0
             while start < len(scores):
-                sign, end = (
-                    state.rule.monotone[plan.features[lines[line, _PLACE]]],
-                    lines[line, _END],
-                )
+                sign = state.rule.monotone[plan.features[lines[line, _PLACE]]]
+                end = lines[line, _END]
                 for cut in range(start, end):
                     left = mine[u(cut)]
                     scores[u(cut)] = newton.monotone_score(
@@ -274,11 +270,9 @@ def _write_test(
     width, line = len(total), 0
     while lines[u(line), _END] <= cut:
         line += 1
-    place, kind, start = (
-        lines[line, _PLACE],
-        lines[line, _KIND],
-        lines[line - 1, _END] if line else 0,
-    )
+    place = lines[line, _PLACE]
+    kind = lines[line, _KIND]
+    start = lines[line - 1, _END] if line else 0
     feature, mine = plan.features[place], cells[plan.first_cell[place] * width :]
     n_bins, weight = bins.n_bins[feature], total[0] & LOW_32
     for k in range(width):
