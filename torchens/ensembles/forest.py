@@ -117,7 +117,10 @@ class _Forest(TreeSettings, Ensemble):
             weights = sampler(keys) if sampler else data.row_weights().expand(len(keys), -1)
             return trainer.grow(weights, keys), weights
 
-        most = max(1, trainer.engine.batch_samples // data.table.n_rows)
+        # Threads take turns in Python between levels, which larger batches make rare. Trees of
+        # classes have the memory to spare, as they hold far fewer nodes for their rows.
+        room = 3 if data.n_classes and threads.count() > 1 else 1
+        most = max(1, room * trainer.engine.batch_samples // data.table.n_rows)
         return threads.stream(grow_batch, threads.batches(places, most))
 
     def _keys(self, places: range, data: Dataset) -> Tensor:
