@@ -17,9 +17,7 @@ from torchens import (
 MODELS = {
     "stumps": AdaBoostClassifier(),
     "resampled": AdaBoostClassifier(DecisionTreeClassifier(max_depth=2), resample=True),
-    "boosted forests": AdaBoostClassifier(
-        RandomForestClassifier(3, max_depth=2), learning_rate=0.5
-    ),
+    "boosted forests": AdaBoostClassifier(RandomForestClassifier(3, max_depth=2)),
     "forest": RandomForestClassifier(oob_score=True),
     "regression": RandomForestRegressor(oob_score=True, max_samples=0.8),
 }

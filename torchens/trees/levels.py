@@ -88,7 +88,7 @@ def _derive(data: Dataset, column: int, seed: int) -> list[tuple[Tensor, Tensor]
     codes = data.table.to(CPU).column(column).nan_to_num(n_levels - 1).long()
     weights = codes.new_ones(n_rows).double() if data.weights is None else data.weights.cpu()
     weights = weights / weights.max()
-    weights *= weights.count_nonzero() / weights.sum()
+    weights *= weights.sum() / weights.square().sum()  # They now sum to the rows they are worth.
     cells = draw_below(seed, torch.arange(n_rows, device=CPU), _FOLDS) * n_levels + codes
 
     def by_fold(amounts: Tensor) -> Tensor:
