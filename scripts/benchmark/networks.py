@@ -77,13 +77,14 @@ def main() -> None:
     parser.add_argument("suite", choices=["speed", "digits", "tables"])
     parser.add_argument("names", nargs="*", help="only these networks, methods or tables")
     parser.add_argument("--data", type=Path, help="the public tables")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="for the speed suite")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print(describe_machine("torchens torch scikit-learn torchensemble"))
     if arguments.suite == "speed":
         print_row(["network", "members", "seconds", "plain loop", "Ensemble-Pytorch"])
         for name in arguments.names or _TIMED:
-            print_row([name, *_speeds(*_TIMED[name])])
+            print_row([name, *_speeds(*_TIMED[name], arguments.device)])
     elif arguments.suite == "digits":
         members = ["mean member's", "best member's", "new class AUC"]
         print_row(["method", "accuracy, %", "least", "log loss", *members])
@@ -98,17 +99,24 @@ def main() -> None:
 
 
 def _speeds(
-    make: Callable[[], nn.Module], shape: tuple[int, ...], size: int, n_rows: int, epochs: int
+    make: Callable[[], nn.Module],
+    shape: tuple[int, ...],
+    size: int,
+    n_rows: int,
+    epochs: int,
+    device: torch.device,
 ) -> list[Any]:
     """Our time, and the others' over it. They take turns, and the least of each counts."""
     X, y = make_classification(n_rows, int(np.prod(shape)), n_informative=12, n_classes=10)
     X, y = torch.tensor(X, dtype=torch.float32).view(-1, *shape), torch.tensor(y)
+    X, y = X.to(device), y.to(device)
     fits = [_fit_ours, _fit_plainly] + [_fit_peer] * bool(find_spec("torchensemble"))
     least = [np.inf] * len(fits)
     for turn in range(_TURNS + 1):  # The first is short, and loads what each needs.
         for place, fit in enumerate(fits):
             start = time.perf_counter()
             fit(make, size, *((X, y, epochs) if turn else (X[:_BATCH], y[:_BATCH], 1)))
+            torch.get_device_module(device).synchronize()
             least[place] = min(least[place], time.perf_counter() - start if turn else np.inf)
     return [size, least[0], *(other / least[0] for other in least[1:])]
 
@@ -122,10 +130,10 @@ def _fit_plainly(
     make: Callable[[], nn.Module], size: int, X: Tensor, y: Tensor, epochs: int
 ) -> None:
     """With batches cut straight from the tensors, which is faster than a DataLoader."""
-    for module in (make() for _ in range(size)):
+    for module in (make().to(X.device) for _ in range(size)):
         optimizer = torch.optim.Adam(module.parameters())
         for _ in range(epochs):
-            for rows in torch.randperm(len(y)).split(_BATCH):
+            for rows in torch.randperm(len(y), device=X.device).split(_BATCH):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(module(X[rows]), y[rows]).backward()
                 optimizer.step()
@@ -135,7 +143,7 @@ def _fit_peer(make: Callable[[], nn.Module], size: int, X: Tensor, y: Tensor, ep
     from torchensemble import VotingClassifier
 
     logging.disable()
-    model = VotingClassifier(estimator=make(), n_estimators=size, cuda=False)
+    model = VotingClassifier(estimator=make(), n_estimators=size, cuda=X.is_cuda)
     model.set_optimizer("Adam")
     loader = DataLoader(TensorDataset(X, y), _BATCH, shuffle=True)
     with redirect_stdout(None):
