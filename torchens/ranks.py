@@ -31,8 +31,8 @@ class RankError(RuntimeError):
 def distributed(mode: str) -> Iterator[None]:
     """Share the fits within this block among the ranks of the default process group.
 
-    With "rows" each rank gives its own rows. With "members" all give the same rows, and share out
-    the members and folds. Every rank ends with the whole model.
+    With `mode="rows"` each rank gives its own rows. With "members" all give the same rows, and
+    share out the members and folds. Every rank ends with the whole model.
     """
     if mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, but it is {mode!r}.")

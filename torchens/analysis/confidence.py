@@ -17,10 +17,13 @@ from torchens.ensembles.adaboost import AdaBoostClassifier
 
 @dataclass(frozen=True, eq=False)
 class Reliability:
-    """For each bin of probability that holds any rows."""
+    """A value for each bin of probability that holds any rows.
 
-    predicted: Any  # The mean probability.
-    observed: Any  # How often it came true.
+    `predicted` is the mean probability, `observed` how often it came true, and `counts` the rows.
+    """
+
+    predicted: Any
+    observed: Any
     counts: Any
 
     @property
@@ -55,7 +58,10 @@ def margins_of(support: Tensor, target: Tensor) -> Tensor:
 
 
 def reliability(model: Any, X: Any, y: Any, n_bins: int = 10) -> Reliability:
-    """Bin the probability of the second of two classes, or with more that of the predicted one."""
+    """How often probabilities came true, in `n_bins` bins of equal width.
+
+    It is the probability of the second of two classes, or with more that of the predicted one.
+    """
     found = reliability_of(read_probabilities(model, X, y), n_bins)
     return Reliability(*(like_input(part, X) for part in vars(found).values()))
 

@@ -29,7 +29,7 @@ class BiasVariance:
     """`loss` is `bias + variance + noise`. If `noise` is None, the bias includes it.
 
     Under 0-1 loss, variance harms a row whose usual prediction is right, and helps one whose usual
-    prediction is wrong: `variance` is `unbiased_variance - biased_variance`.
+    prediction is wrong: `variance` is `unbiased_variance` less `biased_variance`.
     """
 
     loss: float
@@ -57,6 +57,10 @@ def bias_variance(
 
     Parameters
     ----------
+    X_train, y_train : rows and their targets
+        What the samples are drawn from.
+    X_test, y_test : rows and their targets
+        What every copy is tested on.
     loss : "squared_error" or "zero_one", optional
         By default it suits the estimator. 0-1 loss is divided as Domingos (2000) does.
     true_function : a function of `X_test`, or its values, optional

@@ -12,16 +12,20 @@ from torchens.ensembles.base import Ensemble
 
 
 class Uncertainty(NamedTuple):
-    """For each row: entropies in nats for classes, and variances for values."""
+    """For each row: entropies in nats for classes, and variances for values.
+
+    `total` is `aleatoric`, what each member sees as noise, plus `epistemic`, how far they disagree.
+    """
 
     total: Any
-    aleatoric: Any  # What each member sees as noise.
-    epistemic: Any  # How far the members disagree.
+    aleatoric: Any
+    epistemic: Any
 
 
 def uncertainty(model: Any, X: Any) -> Uncertainty:
-    """Of an ensemble whose members each predict the target, such as a deep one or a forest.
+    """Split each row's uncertainty into noise and the members' disagreement.
 
+    It takes an ensemble whose members each predict the target, such as a deep one or a forest.
     For values, members without variances of their own leave `aleatoric` and `total` NaN.
     """
     if not isinstance(model, Ensemble):

@@ -29,7 +29,12 @@ type Scored = Callable[[int, Array], float]  # The score with a column's rows in
 
 @dataclass(frozen=True, eq=False)
 class PermutationImportance:
-    importances: Any  # (columns, repeats): the fall in the score
+    """`importances` is (columns, repeats): the fall in the score.
+
+    `importances_mean` and `importances_std` are over the repeats, in the order of `feature_names`.
+    """
+
+    importances: Any
     importances_mean: Any
     importances_std: Any
     feature_names: list[str]

@@ -22,13 +22,17 @@ _MOST_PRODUCTS = 1 << 36  # Beyond this many, comparing bytes repays its compila
 
 @dataclass(frozen=True, eq=False)
 class Diversity:
-    """Each measure is (members, members), and NaN where its formula gives 0 / 0."""
+    """`disagreement`, `correlation`, `q_statistic` and `kappa` are each (members, members).
+
+    A measure is NaN where its formula gives 0 / 0, and `mean()` averages each over the other pairs.
+    `errors` is each member's share of wrong labels, and NaN without `y`.
+    """
 
     disagreement: Any
     correlation: Any
     q_statistic: Any
     kappa: Any
-    errors: Any  # (members,): each one's share of wrong labels; NaN without `y`
+    errors: Any
 
     def mean(self) -> dict[str, float]:
         """Each measure over the pairs of different members for which it is defined."""
@@ -37,7 +41,7 @@ class Diversity:
 
 
 def diversity(predictions: Any, y: Any = None) -> Diversity:
-    """Compare (members, rows) labels, as `predict_members` gives them.
+    """Compare `predictions`, (members, rows) labels, as `predict_members` gives them.
 
     With more than two classes, correlation and Q count right and wrong answers, so they need `y`
     and are NaN without it.

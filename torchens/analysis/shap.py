@@ -25,10 +25,14 @@ from torchens.trees.shapley import Explained, explain_combined, explain_sum
 
 @dataclass(frozen=True, eq=False)
 class ShapValues:
-    """`values.sum(1) + base_values` is the model's raw output. A single output has no last axis."""
+    """`values.sum(1) + base_values` is the model's raw output. A single output has no last axis.
 
-    values: Any  # (rows, columns, outputs)
-    base_values: Any  # (rows, outputs): the output if no column is known, the same for every row
+    `values` is (rows, columns, outputs), in the order of `feature_names`. `base_values` is
+    (rows, outputs): the output if no column is known, which is the same for every row.
+    """
+
+    values: Any
+    base_values: Any
     feature_names: list[str]
 
 

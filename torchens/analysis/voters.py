@@ -8,13 +8,19 @@ from torchens.core import settings
 
 
 def vote_error(n_members: int, error: float) -> float:
-    """The chance that at most half of so many independent voters are right. A tie is wrong."""
+    """The chance that most of `n_members` independent voters, each with that `error`, are wrong.
+
+    A tie counts as wrong.
+    """
     size, error = _checked(n_members, error)
     return float(betainc(size - size // 2, size // 2 + 1, error))  # The binomial tail.
 
 
 def hoeffding_bound(n_members: int, error: float) -> float:
-    """exp(-T (1 - 2 e)² / 2), which `vote_error` never exceeds. From e = ½ up, it is 1."""
+    """exp(-`n_members` (1 - 2 `error`)² / 2), which `vote_error` never exceeds.
+
+    From an error of ½ up, it is 1.
+    """
     size, error = _checked(n_members, error)
     return math.exp(-size * max(0.0, 1 - 2 * error) ** 2 / 2)
 

@@ -42,6 +42,13 @@ class Estimator(Model):
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    """
+    Attributes
+    ----------
+    classes_ : array
+        The labels, sorted.
+    """
+
     score = Estimator.score
 
     def class_codes(self, table: Table) -> Tensor:
@@ -53,6 +60,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._by_rows(X, lambda table: like_input(self._outputs(table), X))
 
     def predict_log_proba(self, X: Any) -> Any:
+        """The logarithms of `predict_proba`."""
         return self._by_rows(X, lambda table: like_input(self._outputs(table).log(), X))
 
     def _answer(self, outputs: Tensor, X: Any) -> Any:

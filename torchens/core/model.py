@@ -20,10 +20,11 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from torchens import ranks
-from torchens.core import saving, settings, threads
+from torchens.core import docstrings, saving, settings, threads
 from torchens.core.component import Component
 from torchens.core.joint_fit import check_data, check_models
 from torchens.core.offers import supplying
+from torchens.core.other_names import refuse_unknown
 from torchens.data.agreement import as_shared, shared_classes, shared_schema
 from torchens.data.batches import tensors_of
 from torchens.data.containers import keep_on_disk, read_from_disk
@@ -50,12 +51,20 @@ class Model(BaseEstimator, Component):  # type: ignore[misc]
         Where to fit. "auto" is the input tensor's device; for other input it is CUDA if there is
         one and the job is large enough to gain. Afterwards, `.to()` moves the model.
     random_state : int, NumPy generator or None
+        A seed repeats the model. Global generators are left alone.
     n_jobs : int, optional
         Threads. None is PyTorch's number, and -1 is one for each core. The model is the same.
     log_dir : path, optional
         Each fit streams to a new TensorBoard run under it. Without it nothing is written.
     verbose : "auto" or bool
         "auto" shows a progress bar on long fits in a terminal or notebook.
+
+    Attributes
+    ----------
+    history_ : dict
+        Each curve's value at every step, as TensorBoard is sent them.
+    log_path_ : path or None
+        The folder of the fit's TensorBoard run.
     """
 
     categorical_features: Any = None
@@ -68,6 +77,14 @@ class Model(BaseEstimator, Component):  # type: ignore[misc]
     _cuda_cells: ClassVar[float] = math.inf  # The size of table from which "auto" picks CUDA.
 
     _modes: ClassVar[tuple[str, ...]] = ()  # Those of `distributed` in which it can fit.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        refuse_unknown(cls.__name__, kwargs, cls._setting_names())
+        return super().__new__(cls)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.__doc__ = docstrings.inherited(cls)
 
     def encode(self, X: Any) -> Tensor:
         """The float64 tensor that `model(x)` takes: category codes, seconds for dates, NaN gaps."""
@@ -114,10 +131,12 @@ class Model(BaseEstimator, Component):  # type: ignore[misc]
 
     @property
     def n_features_in_(self) -> int:
+        """How many columns the fit saw."""
         return len(self._schema().columns)
 
     @property
     def feature_names_in_(self) -> Array:
+        """Their names, if they had any."""
         names = self._schema().feature_names
         if names is None:
             raise AttributeError("feature_names_in_ exists only after a fit on named columns.")
@@ -281,7 +300,8 @@ class Model(BaseEstimator, Component):  # type: ignore[misc]
             eval_set = eval_set[0]
         if is_loader(eval_set):
             eval_set = eval_set, None
-        if not (isinstance(eval_set, tuple | list) and len(eval_set) == 2):
+        is_pair = isinstance(eval_set, tuple | list) and len(eval_set) == 2
+        if not is_pair or all(type(part) is tuple and _is_xy(part) for part in eval_set):
             raise ValueError("eval_set must be one pair, (X, y), or a loader with labels.")
         like = data.schema, data.classes, None if data.n_classes else data.target.shape[1]
         try:
@@ -353,6 +373,10 @@ class Model(BaseEstimator, Component):  # type: ignore[misc]
 
 
 type _Like = tuple[Schema, Array | None, int | None]  # A schema, with classes or a target's width.
+
+
+def _is_xy(part: tuple[Any, ...]) -> bool:
+    return len(part) == 2 and len(getattr(part[0], "shape", ())) >= 2
 
 
 def _checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -48,8 +48,7 @@ class NothingToBoostError(ValueError):
 
 @dataclass(eq=False, repr=False)
 class _AdaBoost(Ensemble):
-    """
-    Boosting ends early at a member no better than chance (which is discarded), at a perfect one,
+    """Boosting ends early at a member no better than chance (which is discarded), at a perfect one,
     or at `target_error`.
 
     Parameters
@@ -58,6 +57,7 @@ class _AdaBoost(Ensemble):
         Ours, any other library's, or a plain module. The default is the exact stump, or for values
         a depth-3 tree.
     n_estimators : int
+        The most members.
     learning_rate : float
         Multiplies each member's weight.
     resample : bool
@@ -67,6 +67,14 @@ class _AdaBoost(Ensemble):
         Stop once the ensemble's training error, or for values its RMSE, is at most this.
     warm_start : bool
         Keep the members so far and add to them, on the same rows or new ones.
+
+    Attributes
+    ----------
+    estimator_errors_ : array
+        Each member's weighted error.
+    normalizers_ : array
+        What each round's row weights were divided by. For classes, their product bounds the
+        training error.
     """
 
     estimator: Any = None
@@ -93,6 +101,7 @@ class _AdaBoost(Ensemble):
 
     @property
     def estimator_weights_(self) -> Array:
+        """Each member's weight in the vote or the median."""
         self._schema()
         return self.alphas_.numpy(force=True).copy()
 
@@ -216,11 +225,8 @@ class _AdaBoost(Ensemble):
 class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
     """Fits classifiers in turn, each to weights that stress the rows its forerunners got wrong.
 
-    Attributes
-    ----------
-    estimator_weights_ : ½ ln((1 - e) / e) for two classes; ln((1 - e) / e) + ln(K - 1) for K
-    estimator_errors_ : each member's weighted error e
-    normalizers_ : the sums Z that the weights were divided by; their product bounds training error
+    At error e, a member weighs ½ ln((1 - e) / e) for two classes, and ln((1 - e) / e) + ln(K - 1)
+    for K.
     """
 
     _cuda_cells = CUDA_CELLS
@@ -230,6 +236,7 @@ class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
         return like_input(_decision(self._by_rows(X, self._sum)), X)
 
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
+        """Yield what `decision_function` would give with one member, with two, and so on."""
         return (like_input(_decision(sums), X) for sums in self._staged_sums(self._table(X)))
 
     @property
@@ -274,6 +281,7 @@ class AdaBoostRegressor(Regressor, _AdaBoost):
     Parameters
     ----------
     loss : "linear", "square" or "exponential"
+        How a share of the worst error becomes a row's loss.
     """
 
     loss: str = "linear"

@@ -32,6 +32,8 @@ class Averaging(Ensemble):
     """
     Parameters
     ----------
+    n_estimators : int
+        How many members.
     bootstrap : bool, or for classes "balanced"
         Draw each sample with replacement; a row's weight is its chance to be drawn. "balanced"
         draws equally from each class, by default as many rows as the rarest has.
@@ -39,9 +41,15 @@ class Averaging(Ensemble):
         The size of a sample. By default it is the number of rows.
     oob_score : bool
         Score each row by the members that did not draw it, into `oob_score_`.
-    voting : "soft", "hard" or "majority"; for values "mean" or "median"
+    voting : "mean" or "median"
+        How the members' values are combined.
     warm_start : bool
         Keep the members so far and add to them, on the same rows or new ones.
+
+    Attributes
+    ----------
+    oob_score_ : float
+        With `oob_score`, the accuracy or R² of each row's prediction by the members that lacked it.
     """
 
     bootstrap: bool | str = True
@@ -183,6 +191,8 @@ class AveragingClassifier(Ballot, Averaging):
         Average the probabilities, or count votes. "majority" predicts `reject_label` unless a
         class has over half of the votes, and `score` counts that as wrong.
     class_weight : "balanced", "balanced_subsample" or a mapping from labels to weights, optional
+        Multiplies the weight of each class's rows. "balanced" gives every class the same total.
+        "balanced_subsample" does so in each member's own sample.
     """
 
     reject_label: Any = None

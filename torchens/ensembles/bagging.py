@@ -39,7 +39,6 @@ class _Bagging(Averaging):
     ----------
     estimator : optional
         Ours, any other library's, or a plain module. The default is a fully grown tree.
-    n_estimators : int
     max_features : int, share, "sqrt", "log2" or None for all
         How many columns each member sees.
     label_noise : float

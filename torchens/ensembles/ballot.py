@@ -12,6 +12,13 @@ from torchens.ensembles.ties import with_ties_broken
 
 
 class Ballot(EnsembleClassifier):
+    """
+    Parameters
+    ----------
+    reject_label : optional
+        What `voting="majority"` predicts if no class has over half. It must differ from them all.
+    """
+
     voting: str
     reject_label: Any
 

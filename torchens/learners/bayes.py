@@ -45,9 +45,11 @@ class GaussianNB(Classifier, PreparedModel):
 
     @property
     def var_(self) -> Array:
+        """(classes, numbers): variances, in the columns' own units."""
         return (self._preparation().spread.square() * self.variances_).numpy(force=True)
 
     def predict_joint_log_proba(self, X: Any) -> Any:
+        """(rows, classes): the log prior plus the log likelihood, before they are normalised."""
         return like_input(self._by_rows(X, self._scores), X)
 
     def predict_log_proba(self, X: Any) -> Any:

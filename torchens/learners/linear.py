@@ -29,6 +29,7 @@ class _PenalisedClassifier(LinearClassifier):
     tol : float
         The fit ends when a step promises to lower the objective by a share below its square.
     max_iter : int
+        The most steps of the solver.
     """
 
     C: float = 1.0
@@ -116,6 +117,7 @@ class Ridge(Regressor, LinearModel):
 
     @property
     def intercept_(self) -> Array | float:
+        """The constant of each output."""
         intercepts = self._in_own_units()[1]
         return intercepts[0] if self.n_outputs_ == 1 else intercepts
 

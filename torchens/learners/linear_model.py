@@ -27,7 +27,13 @@ from torchens.monitor.run import Run
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LinearModel(PreparedModel):
-    """`solution_` is (scores, features + 1): coefficients of prepared features, then intercepts."""
+    """`solution_` is (scores, features + 1): coefficients of prepared features, then intercepts.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+        Add a learned constant to each score.
+    """
 
     fit_intercept: bool = True
 
@@ -83,6 +89,7 @@ class LinearClassifier(Classifier, LinearModel):
     Parameters
     ----------
     class_weight : "balanced" or a mapping from labels to weights, optional
+        Multiplies the weight of each class's rows. "balanced" gives every class the same total.
     """
 
     class_weight: Any = None
@@ -94,6 +101,7 @@ class LinearClassifier(Classifier, LinearModel):
 
     @property
     def intercept_(self) -> Array:
+        """The constant of each score."""
         return self._in_own_units()[1]
 
     def decision_function(self, X: Any) -> Any:

@@ -36,6 +36,7 @@ class _KNeighbors(PreparedModel):
 
     @property
     def n_samples_fit_(self) -> int:
+        """How many training rows are kept."""
         self._schema()
         return len(self.target_)
 

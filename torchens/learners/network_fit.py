@@ -55,7 +55,9 @@ class NetworkFit(Estimator):
     lr, weight_decay : float, optional
         None is the optimiser's own, or for new weights and Adam a rate that suits their number.
     optimizer : "adam", "adamw", "sgd", "rmsprop", or a class or function of the parameters
+        "sgd" has a momentum of 0.9. Give other settings with `functools.partial`.
     scheduler : "cosine", "plateau", or a function of the optimiser, optional
+        How the learning rate changes.
     scheduler_interval : "auto", "epoch" or "step"
         When your scheduler steps. "auto" is each epoch, except for `OneCycleLR` and `CyclicLR`.
     loss : a function of outputs and targets, or for values "gaussian", optional
@@ -66,6 +68,7 @@ class NetworkFit(Estimator):
     n_iter_no_change : int, optional
         How many epochs to wait for a gain. None goes by the steps in an epoch.
     cv : a share to hold out, a number of folds or a splitter, optional
+        The rows that early stopping and calibration hold out. None is 10 to 20% of them.
     metric : a scikit-learn scorer or its name, optional
         What early stopping follows, in place of the loss.
     calibrate : "auto" or bool

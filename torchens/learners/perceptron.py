@@ -32,6 +32,7 @@ class Perceptron(LinearClassifier):
     max_iter : int
         The most passes over the rows.
     tol : float or None
+        The least fall in the mean loss that counts. With None, all `max_iter` passes are made.
     n_iter_no_change : int
         A score is finished after this many passes that lower its mean loss by less than `tol`.
     shuffle : bool

@@ -28,6 +28,7 @@ class PreparedModel(Estimator):
 
     @property
     def scaled_(self) -> bool:
+        """Whether the ordered columns were standardised."""
         return self._preparation().is_scaled
 
     @property

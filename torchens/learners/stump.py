@@ -20,8 +20,6 @@ class DecisionStumpClassifier(Classifier, TreeModel):
     It is exact: every threshold between distinct values is tried, and for a categorical column
     the best subset is found. Ties go to the first feature and the lowest threshold. If no split
     beats predicting one class, the threshold is infinite and every row gets that class.
-
-    It takes only the arguments that every estimator has (see `torchens.core.model`).
     """
 
     _cuda_cells = CUDA_CELLS

@@ -28,6 +28,7 @@ class TreeSettings:
     Parameters
     ----------
     criterion : "gini", "entropy" or "error"; for regression, "squared_error"
+        The impurity that splits lower. "log_loss" is another name for "entropy".
     max_depth : int, optional
         By default a tree grows until its leaves are pure.
     max_leaf_nodes : int, optional
@@ -61,7 +62,8 @@ class _DecisionTree(TreeSettings, TreeModel):
     """
     Parameters
     ----------
-    splitter : "best", or "random" for one random threshold in each drawn feature
+    splitter : "best" or "random"
+        "random" tries one random threshold in each drawn feature.
     """
 
     splitter: str = "best"

@@ -31,6 +31,7 @@ class TreeModel(Estimator):
         return like_input(self._by_rows(X, lambda table: self.trees_.leaves(table))[:, 0], X)
 
     def get_n_leaves(self) -> int:
+        """How many leaves the tree has."""
         self._schema()
         return int(self.trees_.trees.count_leaves().sum())
 
@@ -40,6 +41,7 @@ class TreeModel(Estimator):
 
     @property
     def feature_importances_(self) -> Array:
+        """Each column's share of the fall in impurity."""
         self._schema()
         return self.trees_.importances(self.trees_.values.new_ones(1)).numpy(force=True)
 

@@ -16,7 +16,7 @@ from torchens.plots.points import MOST_POINTS
 
 
 def reliability(model: Any, X: Any, y: Any, *, n_bins: int = 10, ax: Axes | None = None) -> Axes:
-    """How often a probability came true. A larger dot stands for more rows.
+    """How often a probability came true, in `n_bins` bins. A larger dot stands for more rows.
 
     It is the probability of the second of two classes, or with more that of the predicted one.
     """

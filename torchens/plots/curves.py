@@ -70,7 +70,7 @@ def learning_curve(
 
 
 def history(model: Any, tags: Sequence[str] | None = None, *, ax: Axes | None = None) -> Axes:
-    """Curves from `history_`. By default, the first loss or error that the fit followed."""
+    """The curves in `history_` that `tags` names. By default, the first loss or error there."""
     curves = getattr(model, "history_", None)
     if not curves:
         raise ValueError(f"This {type(model).__name__} has no history_. Call `fit` first.")
@@ -104,7 +104,8 @@ def bias_variance(
 ) -> Axes:
     """Bias, variance and their sum, the expected loss, for each value of one setting.
 
-    `options`, such as `n_rounds` and `true_function`, go to `analysis.bias_variance`.
+    `param_name` is the setting, and `param_range` its values. `X_train`, `y_train`, `X_test`,
+    `y_test` and `options`, such as `n_rounds`, go to `analysis.bias_variance`.
     """
     if len(values := list(param_range)) == 0:
         settings.refuse("param_range", param_range, "one value or more")

@@ -43,12 +43,15 @@ def decision_regions(
 
     Parameters
     ----------
-    model : any fitted estimator. Only torchens ensembles show members.
+    model : any fitted estimator
+        Only torchens ensembles show members.
     columns : two names or indices, optional
         By default the first two columns of numbers. The others are held at their median, or their
         commonest category.
     n_members : int, optional
         By default three, or one for each of the given axes but the last.
+    resolution : int
+        How many points are predicted along each axis.
     ax : axes, or an array of them, optional
         A single one gets the ensemble, with its members' boundaries as lines. The result is `ax`,
         or without it the array of panels, or the only one.

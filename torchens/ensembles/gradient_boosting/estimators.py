@@ -35,19 +35,22 @@ _NO_LIMIT = 1 << 30
 @dataclass(eq=False, repr=False, kw_only=True)
 class GradientBoosting(Ensemble):
     """
-    An "auto" setting is chosen from the data, and `settings_` says what it became.
-
     Parameters
     ----------
-    loss : a name, or a differentiable torch function `f(prediction, y)`
     n_estimators : int or "auto"
-        Rounds. With "auto" early stopping finds the number; with both, this is the most.
+        Rounds. With "auto", early stopping finds the number. A number is the most it may find.
     learning_rate : float or "auto"
         "auto" is 0.1 if `n_estimators` is given.
     max_depth : int, optional
+        The most splits on the way to a leaf.
     max_leaf_nodes : int, None or "auto"
         Grow best first to this many leaves. "auto" is None if `max_depth` is given.
-    min_samples_leaf, l2_regularization, max_bins
+    min_samples_leaf : int, share or "auto"
+        The fewest rows in a leaf.
+    l2_regularization : float or "auto"
+        Added to a leaf's sum of Hessians, which shrinks its value.
+    max_bins : int, from 2 to 255
+        A column with more distinct values is cut into this many bins of about equal weight.
     subsample : float
         The share of the rows that each tree learns from.
     max_features : int, share, "sqrt", "log2", None or "auto"
@@ -59,16 +62,26 @@ class GradientBoosting(Ensemble):
     vector_leaves : bool or "auto"
         For several outputs or classes, grow one tree a round for all, and not one for each.
     monotonic_cst : a sign for each column, or a mapping from names to signs, optional
+        +1 if the prediction may only rise with the column, -1 if it may only fall, and else 0.
     interaction_cst : lists of columns, "pairwise" or "no_interactions", optional
+        The splits on the way to a leaf use the columns of one list only.
     early_stopping : bool or "auto"
         Stop by `eval_set` and keep its best round; or without one, find the best round on rows
-        held out by `cv`, and refit on all rows. "auto" stops if `n_estimators` is "auto".
+        held out by `cv`, and refit on all rows. "auto" stops if `n_estimators` is "auto", or if
+        `n_iter_no_change` is given.
     metric : a scikit-learn scorer or its name, optional
         What early stopping follows. By default it is the loss.
     cv : a share, a number of folds or a splitter, optional
-    n_iter_no_change : int
+        The rows that early stopping holds out. None goes by the number of rows.
+    n_iter_no_change : int, optional
+        How many rounds early stopping waits for a gain. None is 50.
     warm_start : bool
         Keep the rounds so far and add to them, on the same rows or new ones.
+
+    Attributes
+    ----------
+    settings_ : dict
+        What each "auto" setting became, given the data.
     """
 
     loss: str | Callable[[Tensor, Tensor], Tensor] = "log_loss"
@@ -89,7 +102,7 @@ class GradientBoosting(Ensemble):
     early_stopping: bool | str = "auto"
     metric: Any = None
     cv: Any = None
-    n_iter_no_change: int = defaults.PATIENCE
+    n_iter_no_change: int | None = None
     warm_start: bool = False
 
     _cuda_cells = CUDA_CELLS
@@ -179,6 +192,7 @@ class GradientBoosting(Ensemble):
         return [_state(packed, loss, chosen) for packed in models]
 
     def _course(self, data: Dataset, run: Run, loss: losses.Loss, chosen: dict[str, Any]) -> Course:
+        patience = defaults.PATIENCE if self.n_iter_no_change is None else self.n_iter_no_change
         return Course(
             data,
             run,
@@ -189,7 +203,7 @@ class GradientBoosting(Ensemble):
             1 if chosen["vector_leaves"] else loss.n_outputs,
             settings.number("random_splits", chosen["random_splits"], 0, 1),
             self.metric,
-            settings.whole("n_iter_no_change", self.n_iter_no_change, 1),
+            settings.whole("n_iter_no_change", patience, 1),
             settings.flag("oblique", self.oblique),
         )
 
@@ -203,7 +217,7 @@ class GradientBoosting(Ensemble):
         if ranks.shares_rows() and auto["cv"] > 1:  # Each fold would multiply the ranks' meetings.
             auto["cv"] = 1 / auto["cv"]
         can_stop = can_stop and data.n_classes != 1 and not is_one_group(data)
-        auto["early_stopping"] = not has_count and can_stop
+        auto["early_stopping"] = can_stop and (not has_count or self.n_iter_no_change is not None)
         is_squared = type(loss) is losses.SquaredError
         if (
             is_squared
@@ -284,7 +298,9 @@ class GradientBoostingClassifier(EnsembleClassifier, GradientBoosting):
     Parameters
     ----------
     loss : "log_loss", "exponential", or a torch function of logits and labels
+        What is minimised. "exponential" is for two classes.
     class_weight : "balanced" or a mapping from labels to weights, optional
+        Multiplies the weight of each class's rows. "balanced" gives every class the same total.
     """
 
     class_weight: Any = None
@@ -294,6 +310,7 @@ class GradientBoostingClassifier(EnsembleClassifier, GradientBoosting):
         return like_input(self._by_rows(X, self._sum).squeeze(1), X)
 
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
+        """Yield what `decision_function` would give with one round, with two, and so on."""
         return (like_input(sums.squeeze(1), X) for sums in self._staged_sums(self._table(X)))
 
     def _weighted(self, data: Dataset) -> Dataset:

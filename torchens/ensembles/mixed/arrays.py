@@ -24,7 +24,10 @@ from torchens.monitor.run import Run
 
 
 def average(predictions: Any, weights: Any = None) -> Any:
-    """The weighted mean of (members, rows) values, or of (members, rows, classes) probabilities."""
+    """The mean of `predictions`, with `weights` for the members or else equal ones.
+
+    They are (members, rows) values, or (members, rows, classes) probabilities.
+    """
     outputs = _numbers(predictions)
     shares = combining.shares_of(weights, len(outputs)).to(outputs.device)
     return like_input(combining.weighted_mean(outputs, shares), _first(predictions))
@@ -38,8 +41,10 @@ def vote(
     reject_label: Any = None,
     random_state: Any = None,
 ) -> Any:
-    """A label for each row, from (members, rows) labels, or from (members, rows, classes)
-    probabilities, whose classes are their column numbers. The rules are `VotingClassifier`'s.
+    """A label for each row. `weights`, `voting` and `reject_label` are as in `VotingClassifier`.
+
+    `predictions` are (members, rows) labels, or (members, rows, classes) probabilities, whose
+    classes are their column numbers.
     """
     rule, given = settings.choice("voting", voting, combining.CLASS_RULES), _stacked(predictions)
     if given.ndim == 3:
@@ -69,10 +74,10 @@ def vote(
 def learn_weights(
     predictions: Any, y: Any, sample_weight: Any = None, *, metric: Any = None
 ) -> Array:
-    """What `weights="learn"` finds, from predictions that were made out of fold.
+    """What `weights="learn"` finds, from `predictions` that were made out of fold.
 
     They are (members, rows) values, or (members, rows, classes) probabilities of the sorted labels.
-    Rows with NaN are left out.
+    Rows with NaN are left out. `metric` is a scikit-learn scorer or its name.
     """
     kinds = VotingClassifier, VotingRegressor
     own = {"weights": "learn", "prefit": True, "metric": metric, "random_state": 0}
@@ -89,7 +94,11 @@ def stack_predictions(
     metric: Any = None,
     random_state: Any = None,
 ) -> "SavedStack":
-    """Fit the top of a stack to predictions as for `learn_weights`, or to a mapping of them."""
+    """Fit the top of a stack to `predictions` as for `learn_weights`, or to a mapping of them.
+
+    `final_estimator`, `groups` and `metric` are as in `StackingClassifier`. The result has
+    `predict` and `predict_proba` for the same members' later predictions, and `leaderboard`.
+    """
     own = {"final_estimator": final_estimator, "metric": metric, "random_state": random_state}
     kinds = StackingClassifier, StackingRegressor
     return SavedStack(

@@ -44,6 +44,7 @@ class CalibratedClassifier(EnsembleClassifier, Ready):
 
     @property
     def estimator_(self) -> Any:
+        """The fitted classifier, before calibration."""
         return self.estimators_[0]
 
     def _named(self) -> Named:

@@ -43,7 +43,8 @@ class _Stacking(Ready, Transforming, NamedTeam):
     final_estimator : optional
         Ours, another library's or a plain module. The default is a calibrated weighted mean, or
         with `passthrough` a linear model.
-    cv : as above, or "prefit" or "in_sample"
+    cv : a number of folds, a share, a splitter, pairs of row numbers, "prefit" or "in_sample"
+        None is five shuffled folds, with classes in proportion. Groups are never divided.
         "prefit" members are trained already. "in_sample" shows the final estimator predictions for
         the very rows that the members learned, which flatters those that overfit.
     passthrough : bool

@@ -83,6 +83,7 @@ class Team(Ensemble):
 
     @property
     def named_estimators_(self) -> Bunch:
+        """The fitted members, by name."""
         return Bunch(**dict(zip(self._names(), self.estimators_, strict=True)))
 
     @property

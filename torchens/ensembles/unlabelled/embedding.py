@@ -30,6 +30,7 @@ class _Map(Unlabelled):
     Parameters
     ----------
     n_estimators : int
+        How many random trees the map is drawn from.
     max_depth : int
         Deeper trees follow finer detail.
     max_samples : int, or a share of the rows
@@ -65,7 +66,13 @@ class _Map(Unlabelled):
 
 @dataclass(eq=False, repr=False)
 class ForestEmbedding(ClassNamePrefixFeaturesOutMixin, Transformer, _Map):  # type: ignore[misc]
-    """Gives each row `n_components` coordinates, so that rows that often share a leaf lie close."""
+    """Gives each row `n_components` coordinates, so that rows that often share a leaf lie close.
+
+    Parameters
+    ----------
+    n_components : int
+        How many coordinates.
+    """
 
     n_components: int = 2
 
@@ -88,7 +95,13 @@ class ForestEmbedding(ClassNamePrefixFeaturesOutMixin, Transformer, _Map):  # ty
 
 @dataclass(eq=False, repr=False)
 class ForestClustering(ClusterMixin, _Map):  # type: ignore[misc]
-    """Finds `n_clusters` groups by k-means on a forest's map of the rows."""
+    """Finds `n_clusters` groups by k-means on a forest's map of the rows.
+
+    Parameters
+    ----------
+    n_clusters : int
+        How many groups.
+    """
 
     n_clusters: int = 8
 

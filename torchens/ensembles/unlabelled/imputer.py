@@ -36,7 +36,10 @@ class ForestImputer(OneToOneFeatureMixin, Transformer, Unlabelled):  # type: ign
     max_iter : int
         Rounds. The first reads the other columns with their gaps, and later ones as they were
         last filled. Every round's forests are kept, to treat new rows alike.
-    max_features, max_depth : as for a random forest, among the other columns
+    max_features : int, share, "sqrt", "log2" or None for all
+        How many of the other columns each split chooses among.
+    max_depth : int, optional
+        The most splits on the way to a leaf.
     min_samples_leaf : int, or a share of the rows, optional
         By default 5 for numbers and 1 for categories.
     skip_complete : bool

@@ -24,10 +24,12 @@ _USUAL_SAMPLES = 256
 
 @dataclass(eq=False, repr=False)
 class IsolationForest(OutlierMixin, Unlabelled):  # type: ignore[misc]
-    """
+    """Finds anomalies: the rows that few random cuts set apart from the rest.
+
     Parameters
     ----------
     n_estimators : int
+        How many trees.
     max_samples : "auto", int, or a share of the rows
         The rows for each tree, and at most all of them. "auto" is 256.
     contamination : "auto", or a share up to 0.5
@@ -38,6 +40,11 @@ class IsolationForest(OutlierMixin, Unlabelled):  # type: ignore[misc]
         Draw a tree's rows with replacement. Either way, a row's weight is its chance to be drawn.
     warm_start : bool
         Keep the trees so far and add to them, on the same rows or new ones.
+
+    Attributes
+    ----------
+    offset_ : float
+        The score below which a row is an anomaly.
     """
 
     n_estimators: int = 100

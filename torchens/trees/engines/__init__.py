@@ -22,7 +22,7 @@ _TENSOR = Engine()
 def use_engine(name: str) -> Iterator[None]:
     """Force a tree engine within a block, for tests and benchmarks.
 
-    The engines are "numba", "tensor" and "triton". One that cannot run raises an error.
+    `name` is "numba", "tensor" or "triton". One that cannot run raises an error.
     """
     if name not in _NAMES:
         raise ValueError(f"There is no engine {name!r}. The engines are {_NAMES}.")
