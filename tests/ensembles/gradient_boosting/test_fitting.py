@@ -31,7 +31,7 @@ def interrupt_at(last):
 def test_the_best_round_of_eval_set_is_kept():
     model = Classifier().fit(X, LABELS, eval_set=(HELD, HELD_LABELS))
     curve = model.history_["eval/loss"]
-    full = Classifier(n_estimators=len(curve)).fit(X, LABELS)
+    full = Classifier(n_estimators=len(curve), n_iter_no_change=None).fit(X, LABELS)
     stages = list(full.staged_predict_proba(HELD))
     assert_allclose(curve, [log_loss(HELD_LABELS, stage) for stage in stages])
     assert model.n_estimators_ == np.argmin(curve) + 1 == len(curve) - 6
@@ -72,9 +72,9 @@ def test_the_latest_rows_validate_and_are_then_learned():
     assert_allclose(model.predict(rows), y, atol=0.1)
 
 
-@pytest.mark.parametrize("early_stopping", [False, "auto"])
-def test_a_number_of_rounds_is_obeyed(early_stopping):
-    model = Classifier(n_estimators=70, early_stopping=early_stopping)
+@pytest.mark.parametrize(("early_stopping", "patience"), [(False, 6), ("auto", None)])
+def test_a_number_of_rounds_is_obeyed(early_stopping, patience):
+    model = Classifier(n_estimators=70, early_stopping=early_stopping, n_iter_no_change=patience)
     model.fit(X, LABELS, eval_set=(HELD, HELD_LABELS))
     assert model.n_estimators_ == len(model.history_["train/loss"]) == 70
 
@@ -93,7 +93,7 @@ def test_a_number_of_rounds_is_obeyed(early_stopping):
     ids=["classes", "vector leaves", "exponential", "values", "quantiles", "many levels"],
 )
 def test_a_warm_start_equals_one_fit(tmp_path, make, y, reload):
-    rows = np.c_[X, np.arange(400) % 90]
+    rows, make = np.c_[X, np.arange(400) % 90], partial(make, n_iter_no_change=None)
     whole, model = make(n_estimators=9).fit(rows, y), make(n_estimators=4).fit(rows, y)
     if reload:
         model.save(tmp_path / "model")
@@ -104,7 +104,7 @@ def test_a_warm_start_equals_one_fit(tmp_path, make, y, reload):
 
 
 def test_a_warm_start_keeps_no_round_that_harms_eval_set():
-    model = Regressor(n_estimators=3).fit(X, Y)
+    model = Regressor(n_estimators=3, n_iter_no_change=None).fit(X, Y)
     before = model.predict(HELD)  # As a target, this is fitted perfectly already.
     model.set_params(warm_start=True, n_estimators="auto").fit(X, Y, eval_set=(HELD, before))
     assert model.n_estimators_ == 3
@@ -113,7 +113,8 @@ def test_a_warm_start_keeps_no_round_that_harms_eval_set():
 def test_a_warm_start_keeps_the_learning_rate_that_was_chosen():
     model = GradientBoostingRegressor(random_state=0, n_iter_no_change=3, cv=0.3).fit(X, Y)
     rate = model.settings_["learning_rate"]
-    model.set_params(warm_start=True, n_estimators=model.n_estimators_ + 1).fit(X, Y)
+    model.set_params(warm_start=True, n_estimators=model.n_estimators_ + 1, early_stopping=False)
+    model.fit(X, Y)
     assert model.settings_["learning_rate"] == rate
 
 
@@ -135,8 +136,8 @@ def test_any_settings_are_saved(tmp_path, settings, device):
 
 @pytest.mark.parametrize("y", [Y > 0, LABELS], ids=["two classes", "three"])
 def test_stages_are_shorter_fits(y):
-    model = Classifier(n_estimators=4).fit(X, y)
-    shorter = [Classifier(n_estimators=n).fit(X, y) for n in range(1, 5)]
+    model = Classifier(n_estimators=4, n_iter_no_change=None).fit(X, y)
+    shorter = [Classifier(n_estimators=n, n_iter_no_change=None).fit(X, y) for n in range(1, 5)]
     for method in ("predict", "predict_proba", "decision_function"):
         stages = list(getattr(model, f"staged_{method}")(HELD))
         assert_allclose(stages, [getattr(short, method)(HELD) for short in shorter], atol=1e-12)
@@ -146,10 +147,11 @@ def test_stages_are_shorter_fits(y):
 
 @pytest.mark.parametrize("n_estimators", [50, "auto"])
 def test_an_interruption_keeps_the_finished_rounds(n_estimators):
-    model = Regressor(n_estimators=n_estimators)
+    make = partial(Regressor, n_estimators=n_estimators, n_iter_no_change=None)
+    model = make()
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, Y, callbacks=[interrupt_at(4)])
-    stopped = Regressor(n_estimators=n_estimators).fit(X, Y, callbacks=[lambda n, _: n == 4])
+    stopped = make().fit(X, Y, callbacks=[lambda n, _: n == 4])
     assert model.n_estimators_ == 4
     assert_array_equal(model.predict(HELD), stopped.predict(HELD))
 

@@ -161,7 +161,7 @@ class GradientBoosting(Ensemble):
         if earlier is not None and stops and validation is None:
             raise ValueError(
                 "A warm start cannot hold out rows that earlier rounds have seen. "
-                "Give a number for n_estimators without early_stopping, or pass eval_set."
+                "Give a number for n_estimators with early_stopping=False, or pass eval_set."
             )
         rounds = self._new_members(chosen["n_estimators"])
         course = self._course(data, run, loss, chosen)
