@@ -73,6 +73,15 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return labels[codes.numpy(force=True)]
 
 
+class Deciding(Classifier):
+    def decision_function(self, X: Any) -> Any:
+        """Raw scores: (rows,) for two classes, and else (rows, classes)."""
+        return like_input(self._by_rows(X, self._decision), X)
+
+    def _decision(self, table: Table) -> Tensor:
+        raise NotImplementedError
+
+
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     score = Estimator.score
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchens import ranks
 from torchens.core import settings
-from torchens.core.estimator import Regressor
+from torchens.core.estimator import Deciding, Regressor
 from torchens.core.metrics import eval_metrics, fetched, top_class, weighted_median
 from torchens.core.model import CUDA_CELLS, Array, like_input
 from torchens.data.dataset import Dataset
@@ -222,22 +222,19 @@ class _AdaBoost(Ensemble):
 
 
 @dataclass(eq=False, repr=False)
-class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
+class AdaBoostClassifier(Deciding, EnsembleClassifier, _AdaBoost):
     """Fits classifiers in turn, each to weights that stress the rows its forerunners got wrong.
 
     At error e, a member weighs ½ ln((1 - e) / e) for two classes, and ln((1 - e) / e) + ln(K - 1)
-    for K.
+    for K. `decision_function` is the weighted vote: Σ alpha h(x) with h = ±1, or for more classes
+    one sum for each.
     """
 
     _cuda_cells = CUDA_CELLS
 
-    def decision_function(self, X: Any) -> Any:
-        """The weighted vote: Σ alpha h(x) with h = ±1, or for more classes one sum for each."""
-        return like_input(_decision(self._by_rows(X, self._sum)), X)
-
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
         """Yield what `decision_function` would give with one member, with two, and so on."""
-        return (like_input(_decision(sums), X) for sums in self._staged_sums(self._table(X)))
+        return (like_input(_margins(sums), X) for sums in self._staged_sums(self._table(X)))
 
     @property
     def _sums_votes(self) -> bool:
@@ -260,6 +257,9 @@ class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
 
         return add
 
+    def _decision(self, table: Table) -> Tensor:
+        return _margins(self._sum(table))
+
     def _scores(self, table: Table) -> Tensor:
         return self._sum(table)  # Very light votes would all round to even odds.
 
@@ -270,7 +270,7 @@ class AdaBoostClassifier(EnsembleClassifier, _AdaBoost):
         """The probabilities at which these votes would minimise the exponential loss."""
         if self.n_classes_ != 2:
             return sums.softmax(1)
-        score = 2 * _decision(sums)
+        score = 2 * _margins(sums)
         return torch.stack([-score, score], dim=1).sigmoid()
 
 
@@ -314,5 +314,5 @@ class AdaBoostRegressor(Regressor, _AdaBoost):
         return self._combine_members(table, lambda own: weighted_median(own, self.alphas_))
 
 
-def _decision(votes: Tensor) -> Tensor:
+def _margins(votes: Tensor) -> Tensor:
     return votes[:, 1] - votes[:, 0] if votes.shape[1] == 2 else votes

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from torchens.core import settings
 from torchens.core.class_weights import with_class_weights
-from torchens.core.estimator import Classifier
-from torchens.core.model import Array, like_input
+from torchens.core.estimator import Deciding
+from torchens.core.model import Array
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.features.matrix import Matrix, combine_columns, stays_sparse
@@ -83,7 +83,7 @@ class LinearModel(PreparedModel):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class LinearClassifier(Classifier, LinearModel):
+class LinearClassifier(Deciding, LinearModel):
     """One score for two classes, and else one for each. Probabilities are their softmax.
 
     Parameters
@@ -104,9 +104,8 @@ class LinearClassifier(Classifier, LinearModel):
         """The constant of each score."""
         return self._in_own_units()[1]
 
-    def decision_function(self, X: Any) -> Any:
-        """Raw scores: (rows,) for two classes, and else (rows, classes)."""
-        return like_input(self._by_rows(X, self._linear_scores).squeeze(1), X)
+    def _decision(self, table: Table) -> Tensor:
+        return self._linear_scores(table).squeeze(1)
 
     def suits(self, n_columns: int, n_outputs: int) -> bool:
         return super().suits(n_columns, 1 if n_outputs == 2 else n_outputs)

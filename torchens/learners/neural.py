@@ -82,7 +82,7 @@ class Neural(NetworkModel):
         return vars(self)["transform"]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in self._get_param_names()}
+        return {name: vars(self)[name] for name in sorted(self._setting_names())}
 
     def set_params(self, **params: Any) -> Self:
         was_prefit = self._is_prefit()

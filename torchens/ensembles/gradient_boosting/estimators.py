@@ -11,7 +11,7 @@ from torch import Tensor
 from torchens import ranks
 from torchens.core import settings
 from torchens.core.class_weights import with_class_weights
-from torchens.core.estimator import Regressor
+from torchens.core.estimator import Deciding, Regressor
 from torchens.core.model import CUDA_CELLS, like_input
 from torchens.data.dataset import Dataset
 from torchens.ensembles.base import Ensemble, EnsembleClassifier
@@ -292,7 +292,7 @@ class GradientBoosting(Ensemble):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GradientBoostingClassifier(EnsembleClassifier, GradientBoosting):
+class GradientBoostingClassifier(Deciding, EnsembleClassifier, GradientBoosting):
     """Boosted trees for two classes or many.
 
     Parameters
@@ -305,9 +305,8 @@ class GradientBoostingClassifier(EnsembleClassifier, GradientBoosting):
 
     class_weight: Any = None
 
-    def decision_function(self, X: Any) -> Any:
-        """Raw scores: (rows,) for two classes, and else (rows, classes)."""
-        return like_input(self._by_rows(X, self._sum).squeeze(1), X)
+    def _decision(self, table: Table) -> Tensor:
+        return self._sum(table).squeeze(1)
 
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
         """Yield what `decision_function` would give with one round, with two, and so on."""
