@@ -18,13 +18,14 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from safetensors import safe_open
 from safetensors.torch import save_file
 from sklearn.datasets import load_iris
 
 import torchens
 from tests.optional import names_of, pl
 from torchens import AdaBoostClassifier, DecisionTreeClassifier, RandomForestClassifier, load
+from torchens.core import saving
+from torchens.core.saving import write
 
 X, Y = load_iris(return_X_y=True)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
@@ -42,15 +43,8 @@ def path(forest, tmp_path):
 
 
 def read(path):
-    with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return json.loads(file.metadata()["torchens"]), tensors
-
-
-def write(path, header, tensors):
-    """Without the checksum, which would hide whether the other checks work."""
-    header = {key: value for key, value in header.items() if key != "crc32"}
-    save_file(tensors, path, {"torchens": json.dumps(header)})
+    header, tensors = saving.read(path)
+    return header, {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def assert_refused(path, cause=""):

@@ -28,12 +28,11 @@ _SIGNS_OF_DAMAGE = (
 
 def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
     header = {"format_version": FORMAT_VERSION, "written_by": torchens.__version__}
-    described, seen = describe(model), set[int]()
+    header["model"], seen = describe(model), set[int]()
     tensors = {name: _whole(tensor, seen) for name, tensor in model.state_dict().items()}
-    text = json.dumps(header | {"model": described, "crc32": _checksum(tensors)}, allow_nan=False)
     with atomic_path(path) as temporary:
         try:
-            save_file(tensors, temporary, {_HEADER: text})
+            write(temporary, header, tensors)
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
 
@@ -52,22 +51,11 @@ def load(
     )
     path.open("rb").close()  # The system's own error for a missing or unreadable file.
     try:
-        with safe_open(path, "pt") as file, supplying(modules):
-            text = (file.metadata() or {}).get(_HEADER)
-            if text is None:
-                raise ValueError("it is a safetensors file, but torchens did not write it")
-            header = json.loads(text)
-            if header["format_version"] != FORMAT_VERSION:
-                raise ValueError(
-                    f"it has format version {header['format_version']!r}, and this torchens reads "
-                    f"version {FORMAT_VERSION}; upgrade torchens"
-                )
+        header, tensors = read(path)
+        with supplying(modules):
             model = rebuild(header["model"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             model.load_state_dict(tensors)
             model.check_loaded()
-            if "crc32" in header and header["crc32"] != _checksum(tensors):
-                raise ValueError("it is damaged, as its contents do not match its checksum")
         model.to(CPU).eval()
         if modules is None:  # The user's own code may take only some rows.
             _try_out(model)
@@ -80,6 +68,29 @@ def load(
     except _SIGNS_OF_DAMAGE as error:
         raise ValueError(f"Cannot load {path}: it is damaged ({error!r}).") from error
     return model.to(target)
+
+
+def write(path: Path, header: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+    text = json.dumps(header | {"crc32": _checksum(header, tensors)}, allow_nan=False)
+    save_file(tensors, path, {_HEADER: text})
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """What `write` was given. Nothing is built from a file until its checksum has matched."""
+    with safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get(_HEADER)
+        if text is None:
+            raise ValueError("it is a safetensors file, but torchens did not write it")
+        header = json.loads(text)
+        if header["format_version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {header['format_version']!r}, and this torchens reads "
+                f"version {FORMAT_VERSION}; upgrade torchens"
+            )
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if header.pop("crc32", None) != _checksum(header, tensors):
+        raise ValueError("it is damaged, as its contents do not match its checksum")
+    return header, tensors
 
 
 def _try_out(model: Any) -> None:
@@ -97,9 +108,10 @@ def _try_out(model: Any) -> None:
         raise ValueError("it is damaged, as its outputs do not match its classes")
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
-    """For a changed threshold or weight, which no other check could tell."""
-    return checksum(tensors[name] for name in sorted(tensors))
+def _checksum(header: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> int:
+    """For a changed setting, threshold or weight, which no other check could tell."""
+    layout = [(name, str(tensors[name].dtype), tensors[name].shape) for name in sorted(tensors)]
+    return checksum((tensors[name] for name, *_ in layout), json.dumps([header, layout]))
 
 
 def _whole(tensor: torch.Tensor, seen: set[int]) -> torch.Tensor:
