@@ -51,9 +51,12 @@ def run_ranks(size, folder):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_ranks_end_with_the_model_of_one_process_or_all_with_an_error(size, tmp_path, subtests):
+def test_ranks_end_with_the_model_of_one_process_or_all_with_an_error(
+    size, tmp_path, subtests, capfd
+):
     expected = {name: alone(name) for name in cases.CASES}  # This also compiles the kernels, once.
     first, *others = results = run_ranks(size, tmp_path)
+    assert "find_unused_parameters" not in capfd.readouterr().err
     for name in [*cases.CASES, *cases.OWN_CASES]:
         with subtests.test(name):
             for other in others:

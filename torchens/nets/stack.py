@@ -33,6 +33,20 @@ class Step(NamedTuple):
         return weighted_mean(losses, self.weights)
 
 
+class _WithSpare(nn.Module):
+    """A user's network may skip weights in any step, so ranks must look for those in every step.
+
+    Torch warns if the first search finds none. This one weight is always there to be found.
+    """
+
+    def __init__(self, module: nn.Module, like: Tensor) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(like.new_zeros(1))
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.module(*inputs, **named)
+
+
 class Stack:
     """One network, or several whose own tensors become views of the stacked ones."""
 
@@ -46,9 +60,10 @@ class Stack:
             raise ValueError(f"{self.first.name} has no weights to train. Pass prefit=True.")
         self._parallel: Any = None
         if ranks.shares_rows():  # It also gives every rank the starting weights of the first.
-            may_skip = not self.first.network.is_ours
+            may_skip, module = not self.first.network.is_ours, self.first.module
             self._parallel = DistributedDataParallel(
-                self.first.module, find_unused_parameters=may_skip
+                _WithSpare(module, learned[0]) if may_skip else module,
+                find_unused_parameters=may_skip,
             )
         self.optimiser, self._averaged = Optimiser(self.recipe, learned), list[Tensor]()
         if self.recipe.averaging:
