@@ -29,6 +29,7 @@ from torchens import (
     RandomForestClassifier,
     Ridge,
 )
+from torchens.ensembles.sampling import Bootstrap
 
 X = np.random.default_rng(0).normal(size=(200, 6))
 VALUES = X[:, 0] + X[:, 1] ** 2
@@ -350,3 +351,22 @@ def test_a_foreign_members_class_weight_names_the_callers_labels(labels):
 def test_class_weights_that_a_balanced_bootstrap_would_undo_are_refused():
     with pytest.raises(ValueError, match="class_weight"):
         BaggingClassifier(bootstrap="balanced", class_weight={"a": 9}).fit(X, LABELS)
+
+
+def test_a_booster_at_chance_on_its_columns_leaves_the_bag_whole(tmp_path):
+    y = np.arange(20) % 2
+    rows = np.c_[y, np.ones(20)]
+    model = BaggingClassifier(AdaBoostClassifier(), 6, max_features=1, bootstrap=False)
+    model.set_params(random_state=0).fit(rows, y).save(tmp_path / "model")
+    is_blind = np.concatenate(model.estimators_features_) == 1
+    assert 0 < is_blind.sum() < 6
+    assert (torchens.load(tmp_path / "model").predict_members(rows, True)[is_blind] == 0.5).all()
+    assert_array_equal(model.predict(rows), y)
+    assert_array_equal(model.feature_importances_, [1, 0])
+
+
+def test_each_sample_is_drawn_once(monkeypatch):
+    draws, draw = [], Bootstrap.__call__
+    monkeypatch.setattr(Bootstrap, "__call__", lambda *args: draws.append(1) or draw(*args))
+    BaggingRegressor(Ridge(), 3, oob_score=True).fit(X, VALUES)
+    assert len(draws) == 3

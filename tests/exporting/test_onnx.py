@@ -49,6 +49,7 @@ def mixed_stack():
 MODELS = {
     "stack": mixed_stack,
     "abstaining": lambda: te.ExtraTreesClassifier(voting="majority", **FEW).fit(FRAME, LABELS),
+    "tied": lambda: te.ExtraTreesClassifier(voting="hard", **FEW).fit(FRAME, LABELS),
     "threshold": lambda: te.CalibratedClassifier(te.GaussianNB(), threshold=0.2).fit(
         FRAME, VALUES > 1
     ),
@@ -109,8 +110,8 @@ def test_the_runtime_gives_the_same_answers_and_the_file_describes_its_table(exp
                 labels[results["arr_1"]], np.array(model.predict(x).tolist(), object)
             )
     assert (exported["abstaining"][2]["arr_1"] == -1).any()
-    decided = exported["threshold"][2]
-    assert (decided["arr_1"] != decided["arr_0"].argmax(1)).any()
+    for decided in exported["threshold"][2], exported["tied"][2]:
+        assert (decided["arr_1"] != decided["arr_0"].argmax(1)).any()
 
     columns = json.loads(str(exported["stack"][2]["about"]))["columns"]
     assert [column["name"] for column in columns] == list(FRAME)

@@ -30,6 +30,7 @@ from torchens.ensembles.sampling import Bootstrap
 from torchens.ensembles.staging import RunningMedian
 from torchens.learners.stump import DecisionStumpClassifier
 from torchens.learners.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from torchens.members.chance import NothingToBoostError
 from torchens.members.training import MemberTrainer, member_trainer, take_input_tags
 from torchens.members.wrapping import as_estimator, takes_samples
 from torchens.monitor.run import Run
@@ -40,10 +41,6 @@ _ROUNDING = 1e-12
 _HISTOGRAMS = 50
 
 type _Tally = Callable[[Tensor, list[float]], Tensor]
-
-
-class NothingToBoostError(ValueError):
-    """Not even the first member was better than chance."""
 
 
 @dataclass(eq=False, repr=False)

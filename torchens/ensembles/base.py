@@ -45,7 +45,7 @@ class Ensemble(Estimator):
     def estimators_(self) -> Sequence[Any]:
         """The fitted members. Trees are views, made on request."""
         self._schema()
-        return _MemberList(self)
+        return MemberList(self, self.members_.size)
 
     @property
     def feature_importances_(self) -> Array:
@@ -186,17 +186,19 @@ class EnsembleClassifier(Classifier, Ensemble):
         return (like_input(outputs, X) for outputs in self._staged_outputs(self._table(X)))
 
 
-class _MemberList(Sequence[Any]):
-    def __init__(self, owner: Ensemble) -> None:
-        self._owner = owner
+class MemberList(Sequence[Any]):
+    """Members that their owner's `_estimator_at` makes on request."""
+
+    def __init__(self, owner: Any, size: int) -> None:
+        self._owner, self._places = owner, range(size)
 
     def __len__(self) -> int:
-        return self._owner.members_.size
+        return len(self._places)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
-        return self._owner._estimator_at(range(len(self))[index])
+            return list(map(self._owner._estimator_at, self._places[index]))
+        return self._owner._estimator_at(self._places[index])
 
     def __repr__(self) -> str:
         return f"<{len(self)} members of a {type(self._owner).__name__}>"

@@ -16,6 +16,7 @@ from torchens.data.dataset import Dataset
 from torchens.data.narrowing import narrow
 from torchens.data.table import Table
 from torchens.learners.tree_model import TreeModel
+from torchens.members.chance import ClassShares, NothingToBoostError
 from torchens.members.fitted import Members, ModuleMembers, Narrowed, TreeMembers
 from torchens.members.training import LoopTraining
 from torchens.trees.derived import LevelMaps
@@ -120,7 +121,7 @@ class TreeBag:
 
         for wave in _waves(places):
             for batch, trees, templates in chain(*ranks.share_out(grow_share, wave)):
-                yield trees, _Redrawn(draw, batch), templates
+                yield trees, _Sample(draw, batch), templates
 
     def earlier_outputs(self, earlier: TreeMembers, first: int) -> Iterator[Outputs]:
         packed, rows = earlier.packed, None
@@ -171,19 +172,22 @@ class LoopBag:
     def fit(self, places: range, draw: Draw) -> Iterator[Fitted]:
         for first in places[:: ranks.size()]:
             wave = range(first, min(first + ranks.size(), places.stop))
-            fitted = ranks.share_out(partial(self._fit_one, draw), wave)
-            for place, member in zip(wave, fitted, strict=True):
+            samples = [_Sample(draw, range(place, place + 1)) for place in wave]
+            for sample, member in zip(
+                samples, ranks.share_out(self._fit_one, samples), strict=True
+            ):
                 self._members.append(member)
-                weights = partial(_Redrawn(draw, range(place, place + 1)).__getitem__, 0)
-                yield Fitted(self._outputs(member), weights, {})
+                yield Fitted(self._outputs(member), partial(sample.__getitem__, 0), {})
 
-    def _fit_one(self, draw: Draw, place: int) -> Any:
-        (key,), (weights,) = draw(range(place, place + 1))
-        template, columns, target = self._vary(place)
+    def _fit_one(self, sample: "_Sample") -> Any:
+        (key,), (weights,) = sample.drawn
+        template, columns, target = self._vary(sample.places.start)
         data = self._data if target is None else replace(self._data, target=target)
         data = data if columns is None else narrow(data, columns)
         try:
             member = LoopTraining(template, data, self._seed).fit_sample(weights, int(key))
+        except NothingToBoostError:
+            member = LoopTraining(ClassShares(), data, self._seed).fit_sample(weights, int(key))
         except Exception as error:
             if columns is not None:
                 error.add_note(f"By max_features, this member has only the columns {columns}.")
@@ -219,18 +223,18 @@ class LoopBag:
         return outputs
 
 
-class _Redrawn:
-    """Members' row weights, which are cheaper to draw again than to send between ranks."""
+class _Sample:
+    """Members' keys and row weights, drawn at first use. That is cheaper than to send them."""
 
-    def __init__(self, draw: Draw, batch: range) -> None:
-        self._draw, self._batch = draw, batch
+    def __init__(self, draw: Draw, places: range) -> None:
+        self._draw, self.places = draw, places
 
     @cached_property
-    def _weights(self) -> Tensor:
-        return self._draw(self._batch)[1]
+    def drawn(self) -> tuple[Tensor, Tensor]:
+        return self._draw(self.places)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self._weights[index]
+        return self.drawn[1][index]
 
 
 def _waves(places: range) -> list[list[range]]:

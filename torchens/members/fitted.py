@@ -213,6 +213,14 @@ class Foreign(Component):
         known = self._ask("predict_proba", table)
         return known.new_zeros(len(known), self.n_classes_).index_copy_(1, self.seen, known)
 
+    def _decision(self, table: Table) -> Tensor:
+        scores = self._ask("decision_function", table)
+        if len(self.seen) == self.n_classes_:
+            return scores
+        scores = torch.stack([-scores, scores], 1) if scores.dim() == 1 else scores
+        never = scores.new_full((len(scores), self.n_classes_), -torch.inf)
+        return never.index_copy_(1, self.seen, scores)
+
     def _ask(self, method: str, table: Table) -> Tensor:
         if torch.compiler.is_exporting():
             self.refuse_export()

@@ -15,6 +15,7 @@ from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.learners.prepared_model import PreparedModel
 from torchens.learners.tree_model import TreeModel
+from torchens.members.chance import ClassShares, NothingToBoostError
 from torchens.members.copying import seeded
 from torchens.members.fitted import ModuleMembers
 from torchens.members.training import LoopTraining, fit_keyword, fit_member
@@ -59,7 +60,11 @@ def fit_folds(
         return seeded(template, key).fit_many(trained, seeds, held_out, callbacks)
 
     def fit(index: int) -> Any:
-        return fit_once(template, rows_of(data, folds[index][0]), keys[index], callbacks)
+        trained = rows_of(data, folds[index][0])
+        try:
+            return fit_once(template, trained, keys[index], callbacks)
+        except NothingToBoostError:
+            return fit_once(ClassShares(), trained, keys[index])
 
     if ranks.mode():
         return ranks.share_out(fit, range(len(folds)))

@@ -168,14 +168,12 @@ class Decided(Foreign):
     """A foreign classifier without probabilities, whose scores tell a stack more than its votes."""
 
     @classmethod
-    def if_useful(cls, member: Any) -> Any:
+    def if_useful(cls, member: Any, insists: bool = False) -> Any:
+        """If the caller `insists`, also for one that has probabilities."""
         model = member.model if isinstance(member, Foreign) and member.seen is not None else None
         is_by_pairs = getattr(model, "decision_function_shape", None) == "ovo"
-        if (
-            is_by_pairs
-            or hasattr(model, "predict_proba")
-            or not hasattr(model, "decision_function")
-        ):
+        has_better = hasattr(model, "predict_proba") and not insists
+        if is_by_pairs or has_better or not hasattr(model, "decision_function"):
             return member
         return cls.of(model, member.seen, member.n_classes_, member.decoding)
 

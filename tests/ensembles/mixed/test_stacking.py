@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 from sklearn import config_context, ensemble, linear_model, naive_bayes, svm, tree
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score, root_mean_squared_error
 from sklearn.model_selection import KFold, PredefinedSplit, RepeatedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -37,6 +39,71 @@ def test_it_is_scikit_learns_stack(y, passthrough):
     assert_allclose(ours.transform(X), theirs.transform(X))
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
     assert_allclose(ours.final_estimator_.coef_, theirs.final_estimator_.coef_, atol=1e-9)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-9)
+    assert_array_equal(ours.get_feature_names_out(), theirs.get_feature_names_out())
+    assert ours.stack_method_ == theirs.stack_method_
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "settings"),
+    [
+        (te.VotingClassifier, ensemble.VotingClassifier, {"voting": "soft"}),
+        (te.VotingClassifier, ensemble.VotingClassifier, {"voting": "hard"}),
+        (te.VotingRegressor, ensemble.VotingRegressor, {}),
+        (te.StackingRegressor, ensemble.StackingRegressor, {"cv": 2, "passthrough": True}),
+    ],
+    ids=["soft", "hard", "mean", "stack"],
+)
+def test_features_come_out_as_scikit_learns_frames(ours, theirs, settings):
+    frame = pd.DataFrame(X, index=np.arange(len(X))[::-1], columns=list("abcd"))
+    members = THEIRS if "voting" in settings else [("line", linear_model.Ridge())]
+    own, expected = (
+        cls(members, **settings).set_output(transform="pandas").fit(frame, Y)
+        for cls in (ours, theirs)
+    )
+    pd.testing.assert_frame_equal(own.transform(frame), expected.transform(frame))
+    with pytest.raises(ValueError, match="input_features"):
+        own.get_feature_names_out(list("dcba"))
+
+
+@pytest.mark.parametrize("final", [None, te.LogisticRegression()], ids=["blend", "linear"])
+def test_raw_scores_are_log_odds_where_the_top_has_any(final):
+    model = te.StackingClassifier(OURS[:1], final, cv=2).fit(X, Y > 0)
+    assert_allclose(special.expit(model.decision_function(X)), model.predict_proba(X)[:, 1])
+    assert not hasattr(te.StackingClassifier(OURS, te.GaussianNB()), "decision_function")
+
+
+def test_stack_method_says_what_members_are_asked_for():
+    def shown(member, method):
+        model = te.StackingClassifier([("own", member)], cv=2, stack_method=method).fit(X, Y > 0)
+        assert model.stack_method_ == [method]
+        return model.transform(X)[:, 0]
+
+    member = linear_model.SGDClassifier("modified_huber", random_state=0).fit(X, Y > 0)
+    assert_allclose(shown(member, "predict_proba"), member.predict_proba(X)[:, 1])
+    assert_allclose(shown(member, "decision_function"), special.expit(member.decision_function(X)))
+    assert_array_equal(shown(member, "predict"), member.predict(X))
+    with pytest.raises(ValueError, match=r"(?s)has no predict_proba"):
+        shown(svm.LinearSVC(), "predict_proba")
+
+
+def test_a_frozen_members_score_is_not_called_out_of_fold():
+    frozen = "memory", FrozenEstimator(te.DecisionTreeClassifier().fit(X, Y))
+    alone, mixed = (
+        te.StackingClassifier(members, cv=2).fit(X, Y).leaderboard()
+        for members in ([frozen], [frozen, OURS[0]])
+    )
+    assert alone.measured == "on the rows given to fit"
+    assert "frozen members may have seen" in repr(mixed)
+    assert not mixed.is_out_of_fold
+    assert (mixed["memory"].score, mixed["memory"].note, mixed["bayes"].note) == (1, "frozen", "")
+
+
+def test_a_booster_at_chance_on_one_fold_gives_the_shares_of_the_classes():
+    x, y = np.array([[0], [0], [1], [1], [0], [1]]), np.array([0, 1, 0, 1, 0, 1])
+    folds = [([0, 1, 2, 3], [4, 5]), ([4, 5], [0, 1, 2, 3])]
+    model = te.StackingClassifier([te.AdaBoostClassifier()], cv=folds).fit(x, y)
+    assert_array_equal(model.oof_predictions_[0, 4:], np.full((2, 2), 0.5))
 
 
 def test_the_leaderboard_is_what_cross_validation_gives():

@@ -98,3 +98,10 @@ def test_rows_are_drawn_in_proportion_to_their_weight(weights, bootstrap):
     assert_allclose(rows.flatten().bincount() / rows.numel(), expected, atol=0.01)
     if weights is None:
         assert bool((rows.sort().values.diff() == 0).any()) == bootstrap
+
+
+def test_each_tree_is_a_forest_of_one():
+    model = IsolationForest(5, random_state=0).fit(SKEWED)
+    each = [tree.score_samples(SKEWED) for tree in model.estimators_]
+    assert_allclose(-stats.gmean(np.negative(each)), model.score_samples(SKEWED))
+    assert_array_equal(each[0], scores(SKEWED, n_estimators=1))

@@ -14,6 +14,7 @@ from torchens.core.class_weights import with_class_weights
 from torchens.core.estimator import Deciding, Regressor
 from torchens.core.model import CUDA_CELLS, like_input
 from torchens.data.dataset import Dataset
+from torchens.data.table import Table
 from torchens.ensembles.base import Ensemble, EnsembleClassifier
 from torchens.ensembles.gradient_boosting import defaults, losses
 from torchens.ensembles.gradient_boosting.constraints import interaction_groups, monotonic_signs

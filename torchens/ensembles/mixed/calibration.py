@@ -54,9 +54,6 @@ class CalibratedClassifier(EnsembleClassifier, Ready):
     def _given(self) -> list[Any]:
         return [self.estimator]
 
-    def _is_prefit(self) -> bool:
-        return self.prefit is True or (self.prefit is not False and bool(self.prefit == 1))
-
     def _needs_no_fit(self) -> bool:
         return False
 

@@ -61,6 +61,9 @@ class Final(Component):
     def class_codes(self, outputs: Tensor, table: Table) -> Tensor:
         return self.estimator.class_codes(self._input(outputs, table))
 
+    def decision(self, outputs: Tensor, table: Table) -> Tensor:
+        return self.estimator._decision(self._input(outputs, table))
+
     def suits_throughout(self, n_columns: int, n_outputs: int) -> bool:
         width = len(self.shares) * (n_outputs - self.is_binary) + n_columns * self.passthrough
         return self.estimator.suits_throughout(width, n_outputs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchens.core import settings
 from torchens.data.dataset import Dataset
-from torchens.ensembles.mixed.leaderboard import OUT_OF_FOLD
+from torchens.ensembles.mixed.leaderboard import AS_GIVEN, OUT_OF_FOLD, PARTLY_FROZEN
 from torchens.members.folds import out_of_fold, rows_of
 from torchens.members.inheriting import LatestRows, heritable_cv
 from torchens.monitor.stopping import Fold, all_folds, follows_time
@@ -44,7 +44,7 @@ class HeldOut:
         if is_trained_on and folds:
             return cls.along(folds, cv, data, seed)
         is_scored = torch.ones_like(data.row_weights(), dtype=torch.bool)
-        caption = "in sample" if is_trained_on else "on the rows given to fit"
+        caption = "in sample" if is_trained_on else AS_GIVEN
         return cls([], is_scored, folds, heritable_cv(cv, data, folds), caption)
 
     @classmethod
@@ -63,6 +63,12 @@ class HeldOut:
     @classmethod
     def nothing(cls) -> Self:
         return cls([], None, [], None, "on no rows: give `cv` to hold some out")
+
+    def caption_for(self, are_frozen: list[bool]) -> str:
+        """No fold keeps rows from a member that was trained elsewhere."""
+        if self.caption != OUT_OF_FOLD or not any(are_frozen):
+            return self.caption
+        return AS_GIVEN if all(are_frozen) else PARTLY_FROZEN
 
     def scored(self, outputs: Tensor, data: Dataset) -> tuple[Tensor, Dataset]:
         """Members' outputs and the data, without the rows that were never held out."""

@@ -11,7 +11,8 @@ from torchens.data.dataset import Dataset
 from torchens.monitor.stopping import Scorer
 
 ENSEMBLE = "ensemble"
-OUT_OF_FOLD = "out of fold"
+OUT_OF_FOLD, AS_GIVEN = "out of fold", "on the rows given to fit"
+PARTLY_FROZEN = "out of fold, except that frozen members may have seen these rows"
 
 
 class Row(NamedTuple):

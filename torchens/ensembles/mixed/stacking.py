@@ -4,11 +4,12 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import torch
+from sklearn.utils.metaestimators import available_if
 from torch import Tensor
 
 from torchens.core import combining, settings
 from torchens.core.checksum import checksum
-from torchens.core.estimator import Regressor
+from torchens.core.estimator import Deciding, Regressor
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.ensembles.base import EnsembleClassifier
@@ -33,6 +34,7 @@ from torchens.trees.rules import draw
 
 _FINAL_STREAM = -1
 _DIGESTED_ROWS = 64
+_METHODS = "predict_proba", "decision_function", "predict"
 
 
 @dataclass(eq=False, repr=False)
@@ -110,11 +112,17 @@ class _Stacking(Ready, Transforming, NamedTeam):
         run.log(entry_metrics(entries[-1].row))
         self._report(run, None)
 
+    def _features_per_member(self) -> int:
+        return 1 if getattr(self, "n_classes_", 0) == 2 else self._width()
+
+    def _passes_columns(self) -> bool:
+        return isinstance(self.combiner_, Final) and self.combiner_.passthrough
+
     def _features(self, table: Table) -> Tensor:
         outputs = self._opinions(table)
         if isinstance(self.combiner_, Final):
             return self.combiner_.table(outputs, table).dense()
-        return side_by_side(outputs[..., int(getattr(self, "n_classes_", 0) == 2) :])
+        return side_by_side(outputs[..., -self._features_per_member() :])
 
     def _is_prefit(self) -> bool:
         return isinstance(self.cv, str) and self.cv == "prefit"
@@ -124,9 +132,6 @@ class _Stacking(Ready, Transforming, NamedTeam):
 
     def _refits(self) -> bool:
         return settings.flag("refit", self.refit)
-
-    def _as_member(self, fitted: Any) -> Any:
-        return Decided.if_useful(fitted)
 
     def _checked(self, data: Dataset) -> Named:
         self._refits()
@@ -164,8 +169,60 @@ class _Stacking(Ready, Transforming, NamedTeam):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class StackingClassifier(EnsembleClassifier, _Stacking):
-    """Classifiers under a final one, which learns from their probabilities out of fold."""
+class StackingClassifier(Deciding, EnsembleClassifier, _Stacking):
+    """Classifiers under a final one, which learns from their probabilities out of fold.
+
+    Parameters
+    ----------
+    stack_method : "auto", "predict_proba", "decision_function" or "predict"
+        What members are asked for; "auto" is the first of these that each has. Raw scores go
+        through a softmax, and a label is a probability of 1.
+    """
+
+    stack_method: str = "auto"
+
+    @property
+    def stack_method_(self) -> list[str]:
+        """What each member is asked for."""
+        is_auto = self.stack_method == "auto"
+        return [self._method_of(own) if is_auto else self.stack_method for own in self.estimators_]
+
+    @available_if(lambda self: self._top_decides())
+    def decision_function(self, X: Any) -> Any:
+        """The final estimator's raw scores. The default's are log odds, or log probabilities."""
+        return super().decision_function(X)
+
+    def _top_decides(self) -> bool:
+        is_fitted = self.__sklearn_is_fitted__()
+        top = self.final_estimator_ if is_fitted else self.final_estimator
+        return isinstance(top, Blend | None) or hasattr(top, "decision_function")
+
+    def _decision(self, table: Table) -> Tensor:
+        if isinstance(self.combiner_, Final):
+            return self.combiner_.decision(self._opinions(table), table)
+        logs = self._outputs(table).clamp(min=1e-300).log()
+        return logs.diff()[:, 0] if self.n_classes_ == 2 else logs
+
+    def _method_of(self, member: Any) -> str:
+        wanted = settings.choice("stack_method", self.stack_method, ("auto", *_METHODS))
+        for method in _METHODS if wanted == "auto" else [wanted]:
+            if hasattr(member, method):
+                return method
+        raise ValueError(f"It has no {wanted}. Choose another stack_method.")
+
+    def _template(self, name: str, member: Any, data: Dataset) -> Any:
+        template = super()._template(name, member, data)
+        with blaming(f"Member {name!r}"):
+            self._method_of(template)
+        return template
+
+    def _as_member(self, fitted: Any) -> Any:
+        return Decided.if_useful(fitted, insists=self.stack_method == "decision_function")
+
+    def _opinion(self, member: Any, table: Table) -> Tensor:
+        if self.stack_method == "predict":
+            return combining.as_votes(member.class_codes(table), self.n_classes_)
+        return member._outputs(table)
 
     def _scores(self, table: Table) -> Tensor:
         if not isinstance(self.combiner_, Final):

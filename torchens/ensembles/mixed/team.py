@@ -142,7 +142,8 @@ class Team(Ensemble):
         raise NotImplementedError
 
     def _is_prefit(self) -> bool:
-        return False
+        prefit = getattr(self, "prefit", False)
+        return prefit is True or (prefit is not False and bool(prefit == 1))
 
     def _refits(self) -> bool:
         return True
@@ -224,7 +225,11 @@ class Team(Ensemble):
                     member = self._as_member(fitted)
             if held_out is None and plan.is_scored is not None:
                 held_out = self._tried(member, data).where(plan.is_scored[:, None], torch.nan)
-        row = scored_row(name, held_out, data, self._scorer())._replace(fit_time=clock() - start)
+        row = scored_row(name, held_out, data, self._scorer())
+        row = row._replace(
+            fit_time=clock() - start,
+            note="frozen" if is_frozen(template) and not self._is_prefit() else "",
+        )
         return Entry(member.to(CPU) if self._offloads() else member, held_out, row)
 
     def _adopt(self, template: Any, data: Dataset) -> Adopted:
@@ -284,7 +289,8 @@ class Team(Ensemble):
         score, loss = ("accuracy", "log loss") if isinstance(self, Classifier) else ("R2", "RMSE")
         if self.metric is not None:
             score = self.metric if isinstance(self.metric, str) else "score"
-        self.captions_ = score, loss, plan.caption, "loss" if self.metric is None else "score"
+        measured = plan.caption_for([isinstance(member, Adopted) for member in members])
+        self.captions_ = score, loss, measured, "loss" if self.metric is None else "score"
 
     def _report(self, run: Run, validation: Dataset | None) -> None:
         for name, value in entry_metrics(self.leaderboard().ensemble, ENSEMBLE).items():

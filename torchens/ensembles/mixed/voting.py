@@ -38,9 +38,6 @@ class _Voting(Ready, Transforming, NamedTeam):
     prefit: bool = False
     offload: bool = False
 
-    def _is_prefit(self) -> bool:
-        return self.prefit is True or (self.prefit is not False and bool(self.prefit == 1))
-
     def _learns(self) -> bool:
         return isinstance(self.weights, str) and self.weights == "learn"
 
@@ -90,6 +87,9 @@ class VotingClassifier(Ballot, _Voting):
         if self._rule() == "soft":
             return member._outputs(table)
         return combining.as_votes(member.class_codes(table), self.n_classes_)
+
+    def _features_per_member(self) -> int:
+        return self.n_classes_ if self._rule() == "soft" else 1
 
     def _features(self, table: Table) -> Tensor:
         return super()._features(table) if self._rule() == "soft" else self._codes(table).T

@@ -1,11 +1,12 @@
 """Isolation forest (Liu, Ting and Zhou): an anomaly is a row that few random cuts set apart."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import OutlierMixin
+from sklearn.base import OutlierMixin, clone
 from torch import Tensor
 
 from torchens.core import settings
@@ -13,6 +14,7 @@ from torchens.core.model import like_input
 from torchens.core.unlabelled import Unlabelled
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
+from torchens.ensembles.base import MemberList
 from torchens.ensembles.unlabelled.random_trees import mean_output, random_trees
 from torchens.learners.tree import features_per_split
 from torchens.monitor.run import Run
@@ -55,6 +57,12 @@ class IsolationForest(OutlierMixin, Unlabelled):  # type: ignore[misc]
     bootstrap: bool = False
     warm_start: bool = False
 
+    @property
+    def estimators_(self) -> Sequence["IsolationForest"]:
+        """Each tree as a forest of one, with this `offset_`. They are views, made on request."""
+        self._schema()
+        return MemberList(self, self.trees_.trees.n_trees)
+
     def score_samples(self, X: Any) -> Any:
         """From -1 for the most abnormal rows towards 0 for the most ordinary, as `model(x)` is."""
         return like_input(self._by_rows(X, self._outputs), X)
@@ -66,6 +74,12 @@ class IsolationForest(OutlierMixin, Unlabelled):  # type: ignore[misc]
     def predict(self, X: Any) -> Any:
         """-1 for an anomaly, and 1 for any other row."""
         return like_input(torch.where(self._by_rows(X, self._outputs) < self.offset_, -1, 1), X)
+
+    def _estimator_at(self, index: int) -> "IsolationForest":
+        tree = clone(self).set_params(n_estimators=1)
+        own = {"history_": {}, "trees_": self.trees_.select(slice(index, index + 1))}
+        tree._replace_fitted_state(self._fitted_state() | own)
+        return tree.eval()
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         earlier: PackedTrees | None = getattr(self, "trees_", None)
