@@ -60,7 +60,7 @@ def members(cls: type) -> dict[str, Any]:
         if not (inspect.isfunction(function) and function.__module__.startswith("torchens")):
             continue
         if name[-1] == "_" or name in _WITHOUT_X or "X" in inspect.signature(function).parameters:
-            found[name] = member
+            found[name] = function
     return found
 
 
