@@ -17,7 +17,7 @@ PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.gl
 EXAMPLES = {
     f"{page.name}-{number}": code
     for page in sorted(PAGES)
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", PAGES[page], re.S))
+    for number, code in enumerate(re.findall(r"```py\w*\n(.*?)```", PAGES[page], re.S))
 }
 
 
@@ -37,6 +37,12 @@ def anchors(page):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs_and_leaves_a_fitted_model(name, tmp_path, monkeypatch):
+    for library in re.findall(r"^import (onnxruntime|polars)", EXAMPLES[name], re.M):
+        pytest.importorskip(library)
+    if "torchrun" in EXAMPLES[name]:  # As its only process, on any free port.
+        launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        for variable, value in launch.items():
+            monkeypatch.setenv(variable, value)
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLES[name], names := {})
     assert any(getattr(value, "history_", None) for value in names.values())
