@@ -4,6 +4,7 @@ complete and current.
 
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,12 @@ def test_an_example_runs_and_leaves_a_fitted_model(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLES[name], names := {})
     assert any(getattr(value, "history_", None) for value in names.values())
+
+
+def test_the_example_of_a_cnn_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = runpy.run_path(str(ROOT / "examples" / "cnn.py"))["main"](epochs=1)
+    assert model.history_["eval/error"][-1] < 0.5  # Guessing would miss 0.9.
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -88,6 +88,7 @@ class _DeepEnsemble(NetworkFit, Ensemble):
 
     @property
     def feature_importances_(self) -> Any:
+        """Networks have none; see `analysis.permutation_importance`."""
         raise AttributeError("Networks have none. Use torchens.analysis.permutation_importance.")
 
     def _takes_samples(self) -> bool:
