@@ -40,6 +40,15 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def auto_flag[T](name: str, value: object, auto: T) -> bool | T:
+    """A flag, or `auto` for "auto"."""
+    if isinstance(value, str) and value == "auto":
+        return auto
+    if not isinstance(value, bool | np.bool_):
+        refuse(name, value, "'auto', True or False")
+    return bool(value)
+
+
 def choice(name: str, value: object, options: Collection[str]) -> str:
     if not (isinstance(value, str) and value in options):
         refuse(name, value, f"one of {', '.join(map(repr, options))}")

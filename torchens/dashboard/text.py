@@ -132,11 +132,6 @@ def _setting(value: Any) -> Setting:
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
-        return (
-            "-"
-            if math.isnan(value)
-            else f"{value:,.0f}"
-            if 1e4 <= abs(value) < 1e12
-            else f"{value:#.4g}"
-        )
+        form = ",.0f" if 1e4 <= abs(value) < 1e12 else "#.4g"
+        return "-" if math.isnan(value) else format(value, form)
     return f"{value:,}" if isinstance(value, int) else plain(value)

@@ -22,7 +22,6 @@ from torchens.learners.network_fit import (
     NetworkFit,
     Plan,
     VarianceRegressor,
-    auto_flag,
     fit_together,
 )
 from torchens.learners.network_model import NetworkModel, Prepared
@@ -99,8 +98,7 @@ class _DeepEnsemble(NetworkFit, Ensemble):
         return list(self.module) if isinstance(self.module, list | tuple) else [self.module]
 
     def _loop_settings(self) -> tuple[type[Independent], bool | None, bool]:
-        is_auto = isinstance(self.batched, str) and self.batched == "auto"
-        batched = None if is_auto else auto_flag("batched", self.batched, False)
+        batched = settings.auto_flag("batched", self.batched, None)
         method = METHODS[settings.choice("method", self.method, METHODS)]
         return method, batched, settings.flag("offload", self.offload)
 
@@ -161,7 +159,9 @@ class _DeepEnsemble(NetworkFit, Ensemble):
             member.describe_data(part.train)
             name = f"Member {place} ({member._kind()})"
             usual = plan.stops if member.epochs == self.epochs else member.epochs is None
-            stops = auto_flag("early_stopping", member.early_stopping, usual) and bool(part.held)
+            stops = settings.auto_flag("early_stopping", member.early_stopping, usual) and bool(
+                part.held
+            )
             trainee = member.enrol(part, name, member.seed_, stops, prepared)
             if method.pools != "predictions":
                 _share_units(trainee, trainees)

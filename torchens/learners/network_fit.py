@@ -157,8 +157,10 @@ class NetworkFit(Estimator):
         n_rows, cv = ranks.total(data.table.n_rows), self.cv
         can_hold = (n_rows >= _LEAST_ROWS_TO_HOLD or cv is not None) and not is_one_group(data)
         can_hold = can_hold or validation is not None
-        stops = auto_flag("early_stopping", self.early_stopping, self.epochs is None and can_hold)
-        calibrates = auto_flag("calibrate", self.calibrate, stops)
+        stops = settings.auto_flag(
+            "early_stopping", self.early_stopping, self.epochs is None and can_hold
+        )
+        calibrates = settings.auto_flag("calibrate", self.calibrate, stops)
         if validation is not None:
             return Plan([Part(data, _of_known_classes(validation))], stops, calibrates)
         if not (stops or calibrates):
@@ -237,14 +239,6 @@ def fit_together(
             new.network.head.temperature = old.network.head.temperature
         if not run.interruption:
             model._graduate(again, plan)
-
-
-def auto_flag(name: str, value: object, auto: bool) -> bool:
-    if isinstance(value, str) and value == "auto":
-        return auto
-    if isinstance(value, str):
-        settings.refuse(name, value, "'auto', True or False")
-    return settings.flag(name, value)
 
 
 def _of_known_classes(rows: Dataset) -> Dataset:

@@ -23,7 +23,6 @@ from torchens.learners.network_fit import (
     Part,
     Plan,
     VarianceRegressor,
-    auto_flag,
     fit_together,
 )
 from torchens.monitor.run import Callback, Run
@@ -230,7 +229,7 @@ class NetworkModel(NetworkFit):
             scheduler=self.scheduler,
             scheduler_interval=self.scheduler_interval,
             patience=patience if stops else None,
-            is_mixed=auto_flag("mixed_precision", self.mixed_precision, gains),
+            is_mixed=settings.auto_flag("mixed_precision", self.mixed_precision, gains),
         )
 
 

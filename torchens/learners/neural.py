@@ -20,7 +20,7 @@ from torchens.data.randomness import seeded
 from torchens.data.schema import SAMPLES
 from torchens.data.table import CPU, Table
 from torchens.data.targets import read_labels, to_numpy
-from torchens.learners.network_fit import Part, Plan, auto_flag
+from torchens.learners.network_fit import Part, Plan
 from torchens.learners.network_model import NetworkModel, NetworkRegressor, Networks, Prepared
 from torchens.monitor.run import Run
 from torchens.nets import calling, fresh
@@ -112,7 +112,7 @@ class Neural(NetworkModel):
         """Whether it starts from the module's own weights."""
         is_judged = isinstance(self.pretrained, str) and isinstance(self.module, nn.Module)
         is_trained = is_judged and not prepared.once(self.module, fresh.is_as_made, self.module)
-        return auto_flag("pretrained", self.pretrained, is_trained)
+        return settings.auto_flag("pretrained", self.pretrained, is_trained)
 
     def _is_prefit(self) -> bool:
         return isinstance(self.prefit, bool | np.bool_) and bool(self.prefit)
@@ -133,7 +133,7 @@ class Neural(NetworkModel):
         if data.classes is not None:
             codes = read_labels(data.classes, self.classes_)[0].to(data.target.device)
             data = replace(data, target=codes[data.target], classes=self.classes_)
-        calibrates = auto_flag("calibrate", self.calibrate, False)
+        calibrates = settings.auto_flag("calibrate", self.calibrate, False)
         return self._calibrate(Plan([Part(data, data)], calibrates=calibrates))
 
     def _network(self, data: Dataset, name: str, key: int, prepared: Prepared) -> Network:
@@ -177,7 +177,7 @@ class Neural(NetworkModel):
     def _scales(self, data: Dataset, keeps: bool, prepared: Prepared) -> bool | None:
         """None leaves clean columns, and scales any others."""
         is_due = prepared.once((needs_scaling, data), needs_scaling, data)
-        scales = auto_flag("scale", self.scale, is_due and not keeps)
+        scales = settings.auto_flag("scale", self.scale, is_due and not keeps)
         if not isinstance(self.scale, str) or scales:
             return scales
         if is_due and self.pretrained == "auto":

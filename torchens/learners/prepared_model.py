@@ -41,13 +41,10 @@ class PreparedModel(Estimator):
         raise NotImplementedError
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
-        is_auto = isinstance(self.scale, str) and self.scale == "auto"
-        if not (is_auto or isinstance(self.scale, bool | np.bool_)):
-            settings.refuse("scale", self.scale, "'auto', True or False")
+        scale = settings.auto_flag("scale", self.scale, None)
         self.check_settings(data)
         if data.weights is not None and not is_ordinary(mean := float(data.weights.mean())):
             data = replace(data, weights=data.weights / mean)  # They cannot be counts of rows.
-        scale = None if is_auto else bool(self.scale)
         self.preparation_, table = Preparation.of(data, scale, self.seed_)
         self._learn(table, data, run)
         if not run.step:
