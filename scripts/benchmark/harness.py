@@ -8,8 +8,8 @@ import platform
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import date
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -38,9 +38,8 @@ class Result(NamedTuple):
 def measure(model: Any, split: Split, repeat: bool = True) -> Result:
     """Times are the least of up to five runs, as many as fit in about half a second."""
     predict = model.predict if split.is_regression else model.predict_proba
-    before = _reset_peak_memory()
-    fit = least_time(lambda: model.fit(split.X, split.y), 1)
-    memory = _memory("VmHWM") - before
+    with peak_memory() as memory:
+        fit = least_time(lambda: model.fit(split.X, split.y), 1)
     if repeat and fit < _REPEAT_SECONDS:
         fit = min(fit, least_time(lambda: model.fit(split.X, split.y), 4))
     outputs, row = np.asarray(predict(split.X_test), float), split.X_test[:1]
@@ -52,7 +51,7 @@ def measure(model: Any, split: Split, repeat: bool = True) -> Result:
         quality = accuracy_score(split.y_test, outputs.argmax(1)), loss
     batch = least_time(lambda: predict(split.X_test), 5 if repeat else 2)
     one_row = least_time(lambda: predict(row), 20 if repeat else 5)
-    return Result(fit, batch, one_row, 100 * quality[0], quality[1], memory, _size(model))
+    return Result(fit, batch, one_row, 100 * quality[0], quality[1], memory[0], _size(model))
 
 
 def warm_up(model: Any, split: Split) -> None:
@@ -90,15 +89,27 @@ def print_row(cells: Iterable[object]) -> None:
 
 
 def least_time(
-    call: Callable[[], object], most_runs: int, seconds: float = _REPEAT_SECONDS
+    call: Callable[[], object],
+    most_runs: int,
+    seconds: float = _REPEAT_SECONDS,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> float:
     """The shortest of up to `most_runs` calls. None starts once they have taken `seconds`."""
     times: list[float] = []
     while len(times) < most_runs and sum(times) < seconds:
-        start = time.perf_counter()
+        start = clock()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
+
+
+@contextmanager
+def peak_memory() -> Iterator[list[float]]:
+    """A list that gets the block's peak in MB, beyond what was in use before it."""
+    found: list[float] = []
+    before = _reset_peak_memory()
+    yield found
+    found.append(_memory("VmHWM") - before)
 
 
 def _reset_peak_memory() -> float:
