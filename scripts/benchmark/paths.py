@@ -79,8 +79,8 @@ def _timings(arguments: argparse.Namespace) -> Iterator[Timing]:
                 call()
         gc.freeze()
         for shape in arguments.shapes:
-            containers = SHAPES[shape].containers
-            for container in filter(containers.__contains__, arguments.containers or containers[:1]):
+            possible = SHAPES[shape].containers
+            for container in filter(possible.__contains__, arguments.containers or possible[:1]):
                 sides = _sides(name, shape, container, arguments.scale)
                 label = f"{name}, {shape}, {container}"
                 print(label, file=sys.stderr)
@@ -100,11 +100,13 @@ def _sides(name: str, shape: str, container: str, scale: float) -> list[Callable
     pair = estimators(SHAPES[shape].n_classes)[name]
     is_regression = not (is_classifier(pair.ours()) or name == "ForestSelector")
     split = generated(shape, is_regression, scale)
-    if is_regression and shape == "classes" or name == "ForestImputer" and shape == "sparse":
+    if (is_regression and shape == "classes") or (name == "ForestImputer" and shape == "sparse"):
         return []
     if name == "ForestImputer":
         split = split._replace(X=_with_gaps(split.X), X_test=_with_gaps(split.X_test))
-    return [partial(_model_steps, make, pair, split, container) for make in (pair.ours, *pair.peers)]
+    return [
+        partial(_model_steps, make, pair, split, container) for make in (pair.ours, *pair.peers)
+    ]
 
 
 def _with_gaps(X: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
+import sklearn
 import torch
 from scipy import sparse
-from sklearn.metrics import check_scoring
 from torch import Tensor
 
 from torchens.analysis.reading import column_names, read_rows
@@ -77,7 +77,7 @@ def permutation_importance(
             found = falls(data.table.n_rows, _own_scorer(model, data, scoring))
     else:
         extra = {} if sample_weight is None else {"sample_weight": sample_weight}
-        score = partial(check_scoring(model, scoring), **extra)
+        score = partial(sklearn.metrics.check_scoring(model, scoring), **extra)
         found = falls(shape_of(X)[0], lambda *how: score(model, _shuffled(X, *how), y))
     parts = found, found.mean(1), found.std(1, correction=0)
     return PermutationImportance(*(like_input(part, X) for part in parts), feature_names=names)  # type: ignore[misc]

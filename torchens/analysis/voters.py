@@ -2,7 +2,7 @@
 
 import math
 
-from scipy.special import betainc
+import scipy
 
 from torchens.core import settings
 
@@ -13,7 +13,8 @@ def vote_error(n_members: int, error: float) -> float:
     A tie counts as wrong.
     """
     size, error = _checked(n_members, error)
-    return float(betainc(size - size // 2, size // 2 + 1, error))  # The binomial tail.
+    binomial_tail = scipy.special.betainc(size - size // 2, size // 2 + 1, error)
+    return float(binomial_tail)
 
 
 def hoeffding_bound(n_members: int, error: float) -> float:

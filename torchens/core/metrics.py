@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import sklearn
 import torch
-from sklearn.metrics import r2_score
 from torch import Tensor
 
 type Metrics = dict[str, Tensor | float]  # Tensors stay on their device until they are fetched.
@@ -60,7 +60,6 @@ def score_outputs(outputs: Tensor, target: Tensor, weights: Tensor | None = None
     shares = None if weights is None else (weights / weights.max()).numpy(force=True)
     if target.is_floating_point():
         size = target.abs().amax(0).clamp(min=1e-300).log2().floor().exp2()  # Squares must fit.
-        return float(
-            r2_score((target / size).numpy(), (outputs / size).numpy(), sample_weight=shares)
-        )
+        scaled = (target / size).numpy(), (outputs / size).numpy()
+        return float(sklearn.metrics.r2_score(*scaled, sample_weight=shares))
     return float(np.average((top_class(outputs) == target).numpy(), weights=shares))

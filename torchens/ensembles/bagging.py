@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
+import sklearn
 import torch
-from sklearn.model_selection import ParameterSampler
 from sklearn.utils import Tags
 from torch import Tensor
 
@@ -118,7 +118,8 @@ class _Bagging(Averaging):
     def _template(self, template: Any, key: int) -> Any:
         if not self.param_distributions:
             return template
-        sample = partial(ParameterSampler, n_iter=1, random_state=draw(key, _SETTING_STREAM))
+        sampler = sklearn.model_selection.ParameterSampler
+        sample = partial(sampler, n_iter=1, random_state=draw(key, _SETTING_STREAM))
         try:
             return unfitted(template).set_params(**next(iter(sample(self.param_distributions))))
         except (TypeError, ValueError) as error:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.model_selection import PredefinedSplit
 
 from torchens.core.estimator import Estimator
 from torchens.data.dataset import Dataset
+from torchens.data.imported import is_instance
 from torchens.members.folds import rows_of
 from torchens.monitor.stopping import Fold, all_folds, follows_time
 
@@ -31,7 +31,8 @@ def heritable_cv(cv: Any, data: Dataset, folds: list[Fold]) -> Any:
 
     A number of folds says nothing about the rows, so each member keeps its own.
     """
-    is_splitter = hasattr(cv, "get_n_splits") and not isinstance(cv, PredefinedSplit)
+    is_predefined = is_instance(cv, "sklearn.model_selection", "PredefinedSplit")
+    is_splitter = hasattr(cv, "get_n_splits") and not is_predefined
     if is_splitter or isinstance(cv, float):
         smallest = min((train for train, _ in folds), key=len, default=None)
         if _divides(cv, data if smallest is None else rows_of(data, smallest)):

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.frozen import FrozenEstimator
 from torch import Tensor
 
 from torchens.core import threads
@@ -16,6 +15,7 @@ from torchens.core.metrics import top_class
 from torchens.core.model import Array
 from torchens.data.containers import take_columns
 from torchens.data.frames import library_of
+from torchens.data.imported import is_instance
 from torchens.data.samples import Samples
 from torchens.data.schema import Schema
 from torchens.data.table import Table
@@ -43,7 +43,7 @@ def as_trained(member: Any, is_classifier: bool, classes: Array | None) -> Any:
 
 def is_frozen(member: Any) -> bool:
     """Whether it asks never to be trained, even among members that are."""
-    return isinstance(member, FrozenEstimator) or (
+    return is_instance(member, "sklearn.frozen", "FrozenEstimator") or (
         hasattr(member, "module") and getattr(member, "prefit", False) is True
     )
 

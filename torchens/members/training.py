@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from sklearn import get_config
-from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch import Tensor
 from torchens.core import threads
 from torchens.core.estimator import Estimator
 from torchens.data.dataset import Dataset
+from torchens.data.imported import is_instance
 from torchens.data.inference import chosen_columns
 from torchens.data.table import Table
 from torchens.learners.tree_model import TreeModel
@@ -189,7 +189,8 @@ def fit_member(member: Any, data: Dataset) -> Estimator | Foreign:
 
 def fit_keyword(member: Any, name: str) -> str | None:
     """The keyword by which `fit` takes this argument, or hands it to a pipeline's last step."""
-    if isinstance(member, Pipeline) and not get_config()["enable_metadata_routing"]:
+    is_pipeline = is_instance(member, "sklearn.pipeline", "Pipeline")
+    if is_pipeline and not get_config()["enable_metadata_routing"]:
         step, last = member.steps[-1]
         keyword = fit_keyword(last, name)
         return keyword and f"{step}__{keyword}"

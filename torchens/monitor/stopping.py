@@ -9,13 +9,13 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import sklearn
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.metrics import get_scorer
-from sklearn.model_selection import PredefinedSplit
 from torch import Tensor
 
 from torchens import ranks
 from torchens.data.dataset import Dataset
+from torchens.data.imported import is_instance
 
 type Array = np.ndarray[Any, Any]
 type Fold = tuple[Array, Array]  # The rows to train on, and those to hold out.
@@ -85,7 +85,7 @@ def all_folds(cv: Any, data: Dataset, seed: int) -> list[Fold]:
             turns = [(marks[1:] > marks[:-1])[places]]
             del marks
         folds = [(np.flatnonzero(~is_held), np.flatnonzero(is_held)) for is_held in turns]
-    elif isinstance(cv, PredefinedSplit) or not hasattr(cv, "split"):
+    elif is_instance(cv, "sklearn.model_selection", "PredefinedSplit") or not hasattr(cv, "split"):
         folds = _among_kept_rows(cv.split() if hasattr(cv, "split") else cv, data)
     else:
         is_theirs = type(cv).__module__.startswith("sklearn")
@@ -154,7 +154,7 @@ def scorer_for(metric: Any, classes: Array | None) -> Scorer:
     if inspect.isfunction(metric) and metric.__module__.startswith("sklearn.metrics"):
         raise TypeError(f"metric must be a scorer: pass make_scorer({metric.__name__}).")
     try:
-        scorer = get_scorer(metric)
+        scorer = sklearn.metrics.get_scorer(metric)
     except ValueError as error:
         raise ValueError(
             f"metric={metric!r} is not one of sklearn.metrics.get_scorer_names()."

@@ -4,9 +4,8 @@ import math
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
-from scipy.special import log_softmax
 from torch import Tensor
 
 from torchens.core.combining import weighted_mean
@@ -70,7 +69,7 @@ def learn_blend(outputs: Tensor, data: Dataset, calibrates: bool, caution: float
     precisions = caution * problem.precisions[: None if calibrates else 0]
 
     def objective(parameters: Array) -> tuple[float, Array]:
-        log_shares, rest = log_softmax(parameters[:n_members]), parameters[n_members:]
+        log_shares, rest = scipy.special.log_softmax(parameters[:n_members]), parameters[n_members:]
         shares = np.exp(log_shares)
         loss, by_shares, by_rest = problem.mean_loss(shares, rest)
         by_logits = shares * (by_shares - shares @ by_shares)
@@ -80,7 +79,9 @@ def learn_blend(outputs: Tensor, data: Dataset, calibrates: bool, caution: float
 
     start = np.zeros(n_members + len(precisions))
     options, bounds = {"maxiter": 200, "ftol": 1e-7, "maxcor": 30}, [(-25, 25)] * len(start)
-    found = minimize(objective, start, (), "L-BFGS-B", True, bounds=bounds, options=options).x
+    found = scipy.optimize.minimize(
+        objective, start, (), "L-BFGS-B", True, bounds=bounds, options=options
+    ).x
     shares = outputs.new_tensor(found[:n_members]).softmax(0)
     return problem.blend(shares, found[n_members:]) if calibrates else Blend.of(shares)
 
@@ -108,7 +109,7 @@ class _Classes:
         self.truth = labels, np.arange(len(labels))
         self.given = self.outputs[:, *self.truth]
         counts = np.bincount(labels, self.weights * self.n_rows, data.n_classes)
-        self.log_prior = log_softmax(np.log(counts + 0.5))
+        self.log_prior = scipy.special.log_softmax(np.log(counts + 0.5))
         self.precisions = np.array([1, 1 / 25, *[4] * data.n_classes])
 
     def mean_loss(self, shares: Array, rest: Array) -> tuple[float, Array, Array]:
@@ -120,7 +121,7 @@ class _Classes:
         offsets, slope, floor = self._calibration(rest)
         mean = np.einsum("m,mcr", shares, self.outputs) + floor
         logs = np.log(mean)
-        log_chances = log_softmax(slope * logs + offsets[:, None], 0)
+        log_chances = scipy.special.log_softmax(slope * logs + offsets[:, None], 0)
         by_logits = np.exp(log_chances) * self.weights
         by_logits[self.truth] -= self.weights
         by_offsets, by_mean = by_logits.sum(1), slope * by_logits / mean

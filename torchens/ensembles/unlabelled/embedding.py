@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import sklearn
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin
-from sklearn.cluster import KMeans
 from torch import Tensor
 
 from torchens.core import settings
@@ -122,7 +122,7 @@ class ForestClustering(ClusterMixin, _Map):  # type: ignore[misc]
             settings.refuse("n_clusters", self.n_clusters, f"at most the rows, n_samples={most}")
         drawn = self._fit_map(data, run, max(1, self.n_clusters - 1))
         points = mean_output(self.trees_, drawn.table).numpy(force=True)
-        means = KMeans(self.n_clusters, n_init=10, random_state=self.seed_)
+        means = sklearn.cluster.KMeans(self.n_clusters, n_init=10, random_state=self.seed_)
         means.fit(points, sample_weight=drawn.row_weights().numpy(force=True))
         self.centers_ = torch.from_numpy(means.cluster_centers_).to(data.table.device)
         self.codes_ = data.for_given_rows(self._outputs(data.table), fill=-1)
