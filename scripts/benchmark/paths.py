@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,12 +75,9 @@ def main() -> None:
 
 def _timings(arguments: argparse.Namespace) -> Iterator[Timing]:
     for name in filter(re.compile(arguments.cases).search, [*estimators(2), *FUNCTIONS]):
-        for side in _sides(name, "small", "numpy", 1):  # Forks inherit the loaded kernels.
-            for _, call in side():
-                call()
-        gc.freeze()
         for shape in arguments.shapes:
             possible = SHAPES[shape].containers
+            _warm_up(name, shape)
             for container in filter(possible.__contains__, arguments.containers or possible[:1]):
                 sides = _sides(name, shape, container, arguments.scale)
                 label = f"{name}, {shape}, {container}"
@@ -90,6 +88,15 @@ def _timings(arguments: argparse.Namespace) -> Iterator[Timing]:
                     theirs = [peer[step] for peer in peers if step in peer]
                     best, its_memory = min(theirs, default=(np.nan, np.nan))
                     yield Timing(name, shape, container, step, seconds, best, memory, its_memory)
+
+
+def _warm_up(name: str, shape: str) -> None:
+    """Compile or load our kernels here, where no cap cuts that short, for the forks to inherit."""
+    shape = "small" if shape in ("tall", "wide", "classes") else shape
+    for side in _sides(name, shape, SHAPES[shape].containers[0], 300 / SHAPES[shape].n_rows)[:1]:
+        for _, call in islice(side(), 2):
+            call()
+    gc.freeze()
 
 
 def _sides(name: str, shape: str, container: str, scale: float) -> list[Callable[[], Steps]]:
@@ -167,10 +174,10 @@ def _run(steps: Callable[[], Steps], cap: float) -> dict[str, tuple[float, float
             for step, call in steps():
                 sender.send((step, (cap, np.nan)))
                 signal.setitimer(signal.ITIMER_PROF, cap)  # Its signal ends the process.
-                with peak_memory() as memory:
-                    first = least_time(call, 1, clock=_cpu_time)
+                first = least_time(call, 1, clock=_cpu_time)
                 signal.setitimer(signal.ITIMER_PROF, 0)
-                later = least_time(call, 20, 0.1, _cpu_time) if first < 0.7 else first
+                with peak_memory() as memory:  # By now, libraries have been paged in.
+                    later = least_time(call, 20, 0.1, _cpu_time)
                 sender.send((step, (min(first, later), memory[0])))
         except Exception as error:
             sender.send(("", f"{type(error).__name__}: {error}"))

@@ -12,7 +12,7 @@ from torchens.data.dataset import Dataset
 from torchens.trees import rules
 from torchens.trees.binning import BinnedTable
 from torchens.trees.frontier import feature_orders, grow_frontier
-from torchens.trees.layout import GAP_BIN, HIGH, Bins, Growth, SplitRule, Trees
+from torchens.trees.layout import GAP_BIN, HIGH, Bins, Growth, SparseBins, SplitRule, Trees
 from torchens.trees.leaf_draws import LeafDrawer
 from torchens.trees.packed import join
 from torchens.trees.quantise import whole_weights
@@ -39,9 +39,8 @@ class Grower(TreeTrainer):
     ) -> None:
         super().__init__(data, seed, oblique)
         self.binned = BinnedTable(self.table, self.used, data.weights, max_bins, self.engine)
-        bins, by_column = self.binned.bins, self.binned.bins.by_column()
-        self.bins = Bins(self.engine.transpose(by_column), by_column, bins.n_bins, bins.is_subset)
-        self.feature_orders = feature_orders(seed, len(by_column), data.table.device)
+        self.bins = self._lay_out(self.binned.bins)
+        self.feature_orders = feature_orders(seed, len(self.bins.n_bins), data.table.device)
         self._set_limits(limits)
         self._set_target(data.target)
 
@@ -58,6 +57,9 @@ class Grower(TreeTrainer):
         if target is not None:
             twin._set_target(target)
         return twin
+
+    def _lay_out(self, bins: SparseBins) -> Bins:
+        return self.engine.lay_out(bins)
 
     def _set_limits(self, limits: Limits) -> None:
         rule, self.max_depth, self.max_leaves, self.min_weight_share = limits

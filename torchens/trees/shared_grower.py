@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torchens import ranks
 from torchens.trees import rules
+from torchens.trees.engines import Engine
 from torchens.trees.engines.tensor import splits
 from torchens.trees.grower import Grower, Limits
-from torchens.trees.layout import FEATURE, GAIN, GAP_BIN, HIGH, LOW, MIDDLE, Trees
+from torchens.trees.layout import FEATURE, GAIN, GAP_BIN, HIGH, LOW, MIDDLE, Bins, SparseBins, Trees
 from torchens.trees.quantise import whole_weights
 
 _MOST_DEPTH = 8  # A level's histograms are dense.
@@ -17,6 +18,9 @@ _MOST_DEPTH = 8  # A level's histograms are dense.
 
 class SharedGrower(Grower):
     """Its trees are those that one process grows on all the rows."""
+
+    def _lay_out(self, bins: SparseBins) -> Bins:
+        return Engine.lay_out(self.engine, bins)  # Its search is the tensor engine's.
 
     def _set_limits(self, limits: Limits) -> None:
         if limits.max_leaves or limits.rule.is_random or limits.min_weight_share:

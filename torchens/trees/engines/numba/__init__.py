@@ -14,6 +14,7 @@ from torchens.trees.engines.numba import (
     ranges,
     rows,
     shapley,
+    sparse_splits,
     splits,
     stumps,
     sweep,
@@ -41,6 +42,7 @@ from torchens.trees.layout import (
 )
 
 _MOST_SWEPT_COLUMNS = 1 << 16  # Each costs a thread about a kilobyte.
+_FEW_CELLS, _CELLS_PER_STORED = 1 << 20, 10  # Beyond both, a sparse table's bins stay sparse.
 _CACHED_BYTES = 1 << 17
 _LEAST_WORK = 1 << 17  # Fewer cells than this are done before another thread could wake.
 
@@ -110,6 +112,12 @@ class NumbaEngine(TensorEngine):
         starts = np.zeros(len(weights) + 1, np.int64)
         rows.list_samples(weights.numpy(), samples, starts)
         return torch.from_numpy(samples[:-1]), torch.from_numpy(starts)
+
+    def lay_out(self, bins: SparseBins) -> Any:
+        n_cells = len(bins.n_bins) * bins.dense.shape[1]
+        if len(bins.dense) or n_cells <= max(_FEW_CELLS, _CELLS_PER_STORED * len(bins.rows)):
+            return super().lay_out(bins)
+        return sparse_splits.StoredBins.of(bins)
 
     def start(self, growth: Growth) -> "NumbaSplitter":
         return NumbaSplitter(growth)
@@ -248,7 +256,12 @@ class NumbaSplitter:
     def __init__(self, growth: Growth) -> None:
         arrays = views(growth)
         self._growth = arrays._replace(samples=arrays.samples.view(np.int64).ravel())
-        self._scratch = [splits.new_scratch(growth) for _ in range(threads.count())]
+        self._search = splits.best_splits
+        self._scratch: list[Any] = [[splits.new_scratch(growth)] for _ in range(threads.count())]
+        if isinstance(growth.bins, sparse_splits.StoredBins):
+            self._search, lists = sparse_splits.best_splits, sparse_splits.new_lists(growth)
+            for scratch in self._scratch:
+                scratch.append(next(lists))
 
     def best_splits(self, frontier: Tensor, may_split: bool) -> Tensor:
         open_nodes, found = frontier.numpy(), np.empty((len(frontier), GAIN + 1), np.int64)
@@ -260,8 +273,8 @@ class NumbaSplitter:
 
         def search(part: int) -> None:
             mine = slice(edges[part], edges[part + 1])
-            splits.best_splits(
-                self._growth, open_nodes[mine], may_split, self._scratch[part], found[mine]
+            self._search(
+                self._growth, open_nodes[mine], may_split, *self._scratch[part], found[mine]
             )
 
         threads.run(search, range(len(edges) - 1))

@@ -35,7 +35,7 @@ from torchens.trees.layout import (
 )
 from torchens.trees.rules import LOW_32
 
-_MAX_CUTS = 1024
+MAX_CUTS = 1024
 _SCATTERED = 16  # A node with less than this share of the rows reads them row by row.
 _LOOK_AHEAD = 24
 
@@ -61,7 +61,7 @@ class Scratch(NamedTuple):
 def new_scratch(growth: Growth) -> Scratch:
     n_samples = int(growth.tree_starts.diff().max())
     n_classes, n_outputs = growth.rule.n_classes, growth.targets.shape[1]
-    width, n_cuts = 1 + max(n_classes, n_outputs), _MAX_CUTS + 2 * 256 + 8
+    width, n_cuts = 1 + max(n_classes, n_outputs), MAX_CUTS + 2 * 256 + 8
     return Scratch(
         amounts=np.empty((n_samples, max(1, n_outputs)), np.int64),
         columns=np.empty(n_samples, np.int32),
@@ -84,20 +84,15 @@ def new_scratch(growth: Growth) -> Scratch:
 @kernel
 def best_splits(growth: Any, frontier: Array, may_split: bool, scratch: Any, found: Array) -> None:
     """Threads are given different nodes, whose samples do not overlap."""
-    rule, bins = growth.rule, growth.bins
+    bins = growth.bins
     for node in range(len(frontier)):
         start, stop, result = frontier[node, START], frontier[node, STOP], found[node]
         samples = growth.samples[start:stop]
-        result[FEATURE] = result[LOW] = -1
         is_scattered = len(samples) * _SCATTERED < len(bins.by_row)
         if is_scattered:
             _look_ahead(growth, start, stop)
-        if rule.n_classes:
-            width, unit = gather_classes(growth, samples, scratch), 1.0
-            result[LOW] = -1 if width else growth.labels[u(samples[0] & LOW_32)]
-        else:
-            width, unit = gather_targets(growth, samples, scratch)
-        if width == 0 or not may_split or len(samples) < rule.min_samples_split:
+        width, unit = open_node(growth, samples, may_split, scratch, result)
+        if width == 0:
             continue
         # codes[feature * across + row * down] is a bin in either layout.
         codes = bins.by_row if is_scattered else bins.by_column
@@ -106,17 +101,49 @@ def best_splits(growth: Any, frontier: Array, may_split: bool, scratch: Any, fou
             growth, samples, frontier[node, KEY], codes, across, down, width, scratch, result
         )
         if score >= 0:
-            result[GAIN] = rules.to_bits(_gain(rule, score, scratch.total, width, unit))
-            feature = result[FEATURE]
-            result[MIDDLE] = start + _partition(
-                samples,
-                codes,
-                feature * across,
-                down,
-                bins.is_subset[u(feature)],
-                result,
-                scratch.spare,
-            )
+            at = result[FEATURE] * across
+            split_node(growth, samples, start, codes, at, down, score, width, unit, scratch, result)
+
+
+@inlined
+def open_node(
+    growth: Any, samples: Array, may_split: bool, scratch: Any, result: Array
+) -> tuple[int, float]:
+    """Make it a leaf so far. Returns the width of its cells, or 0 if it stays one, and its unit."""
+    result[FEATURE] = result[LOW] = -1
+    if growth.rule.n_classes:
+        width, unit = gather_classes(growth, samples, scratch), 1.0
+        result[LOW] = -1 if width else growth.labels[u(samples[0] & LOW_32)]
+    else:
+        width, unit = gather_targets(growth, samples, scratch)
+    return width if may_split and len(samples) >= growth.rule.min_samples_split else 0, unit
+
+
+@inlined
+def split_node(
+    growth: Any,
+    samples: Array,
+    start: int,
+    codes: Array,
+    offset: int,
+    down: int,
+    score: float,
+    width: int,
+    unit: float,
+    scratch: Any,
+    result: Array,
+) -> None:
+    result[GAIN] = rules.to_bits(_gain(growth.rule, score, scratch.total, width, unit))
+    is_subset = growth.bins.is_subset[u(result[FEATURE])]
+    kept = _partition(samples, codes, offset, down, is_subset, result, scratch.spare)
+    result[MIDDLE] = start + kept
+
+
+@inlined
+def first_draw(growth: Any, key: int) -> tuple[int, int]:
+    """Which shuffle of the features a node reads, and from what place."""
+    n_orders, n_features = growth.feature_orders.shape
+    return u(rules.draw_below(key, 2, n_orders)), rules.draw_below(key, 3, n_features)
 
 
 @inlined
@@ -145,8 +172,8 @@ def _search(
     result: Array,
 ) -> float:
     """Write the best test among the node's drawn features, and return its score, or -1."""
-    rule, (n_orders, n_features) = growth.rule, growth.feature_orders.shape
-    order, place = u(rules.draw_below(key, 2, n_orders)), rules.draw_below(key, 3, n_features)
+    rule, n_features = growth.rule, growth.feature_orders.shape[1]
+    order, place = first_draw(growth, key)
     # Every feature that parts two rows scores the same, so the first is as good as any.
     draws_left = 1 if len(samples) == 2 else rule.max_features
     best, n_cuts, n_lines = -1.0, 0, 0
@@ -155,8 +182,7 @@ def _search(
         place = place + 1 if place + 1 < n_features else 0
         if _varies(samples, codes, feature * across, down):
             draws_left -= 1
-            is_subset = growth.bins.is_subset[u(feature)]
-            if rule.is_random and not is_subset:
+            if rule.is_random and not growth.bins.is_subset[u(feature)]:
                 size = sum_sides(
                     growth, samples, codes, feature, across, down, width, scratch, n_cuts, key
                 )
@@ -164,32 +190,55 @@ def _search(
                 size = sum_cells(
                     growth, samples, codes, feature, across, down, width, scratch, n_cuts
                 )
-            if is_subset:
-                order_levels(rule.criterion, width, scratch, n_cuts, size)
-            has_second = not is_subset and scratch.cut_bins[u(n_cuts + size - 1)] == GAP_BIN
-            if has_second:  # The same bins again, with the gaps first.
-                scratch.cut_bins[u(n_cuts + size)] = GAP_BIN
-                for i in range(n_cuts, n_cuts + size - 1):
-                    scratch.cut_bins[u(i + size + 1)] = scratch.cut_bins[u(i)]
-            for kept in range(i64(has_second), -1, -1):
-                if width == 2:
-                    run_pairs(scratch, n_cuts, size, -kept)
-                else:
-                    run_cells(rule, width, scratch, n_cuts, size, -kept)
-                if rule.is_random and is_subset:
-                    keep_one_cut(scratch, n_cuts, size, newton.random_cut(key, feature, size - 1))
-                n_cuts += size
-                scratch.lines[u(n_lines), 0], scratch.lines[u(n_lines), 1] = feature, n_cuts
-                n_lines += 1
-        if n_cuts >= _MAX_CUTS or draws_left == 0 or unread == 0:
-            cut, score = best_cut(rule, width, scratch, n_cuts)
-            if score > best:
-                best = score
-                write_test(growth.bins.is_subset, scratch, cut, result)
-            n_cuts = n_lines = 0
+            n_cuts, n_lines = line_up(growth, feature, size, width, scratch, n_cuts, n_lines, key)
+        if n_cuts >= MAX_CUTS or draws_left == 0 or unread == 0:
+            best, n_cuts, n_lines = keep_best(growth, width, scratch, n_cuts, best, result), 0, 0
             if draws_left == 0:
                 break
     return best
+
+
+@inlined
+def line_up(
+    growth: Any,
+    feature: int,
+    size: int,
+    width: int,
+    scratch: Any,
+    n_cuts: int,
+    n_lines: int,
+    key: int,
+) -> tuple[int, int]:
+    """Add the cuts of a histogram of `size` bins. Returns the new numbers of cuts and lines."""
+    rule, is_subset = growth.rule, growth.bins.is_subset[u(feature)]
+    if is_subset:
+        order_levels(rule.criterion, width, scratch, n_cuts, size)
+    has_second = not is_subset and scratch.cut_bins[u(n_cuts + size - 1)] == GAP_BIN
+    if has_second:  # The same bins again, with the gaps first.
+        scratch.cut_bins[u(n_cuts + size)] = GAP_BIN
+        for i in range(n_cuts, n_cuts + size - 1):
+            scratch.cut_bins[u(i + size + 1)] = scratch.cut_bins[u(i)]
+    for kept in range(i64(has_second), -1, -1):
+        if width == 2:
+            run_pairs(scratch, n_cuts, size, -kept)
+        else:
+            run_cells(rule, width, scratch, n_cuts, size, -kept)
+        if rule.is_random and is_subset:
+            keep_one_cut(scratch, n_cuts, size, newton.random_cut(key, feature, size - 1))
+        n_cuts += size
+        scratch.lines[u(n_lines), 0], scratch.lines[u(n_lines), 1] = feature, n_cuts
+        n_lines += 1
+    return n_cuts, n_lines
+
+
+@inlined
+def keep_best(
+    growth: Any, width: int, scratch: Any, n_cuts: int, best: float, result: Array
+) -> float:
+    cut, score = best_cut(growth.rule, width, scratch, n_cuts)
+    if score > best:
+        write_test(growth.bins.is_subset, scratch, cut, result)
+    return score if score > best else best
 
 
 @inlined

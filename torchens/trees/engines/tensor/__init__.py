@@ -24,6 +24,7 @@ from torchens.trees.layout import (
     GAP_BIN,
     MAX_SUBSET_LEVELS,
     BinRanges,
+    Bins,
     Columns,
     Cuts,
     Game,
@@ -97,6 +98,11 @@ class TensorEngine:
             trees.contiguous(), torch.arange(len(weights) + 1, device=rows.device)
         )
         return torch.stack([rows.int(), weights[trees, rows]], dim=1), starts
+
+    def lay_out(self, bins: SparseBins) -> Any:
+        """What `start` is to find in `Growth.bins`."""
+        by_column = bins.by_column()
+        return Bins(self.transpose(by_column), by_column, bins.n_bins, bins.is_subset)
 
     def start(self, growth: Growth) -> Splitter:
         return splits.TensorSplitter(growth, self.chunk_cells)
