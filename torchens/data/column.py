@@ -1,6 +1,7 @@
 """What a fit learned about one column, and how that turns its cells into numbers."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -91,6 +92,37 @@ class Column:
                 encoded = encoded[:-1]
             encoded = encoded.astype(_code_dtype(len(self.categories), np.isnan(encoded).any()))
         return encoded.take(cells.codes)
+
+
+@dataclass(frozen=True, eq=False)
+class NumberColumns(Sequence[Column]):
+    """The columns of a wide table of plain numbers, which become objects only if they are read."""
+
+    size: int
+    names: list[str] | None  # None for x0, x1 and so on.
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]
+
+    def __iter__(self) -> Iterator[Column]:
+        return iter(self._all)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(other) == self.size and self._all == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self._all)
+
+    @cached_property
+    def _all(self) -> tuple[Column, ...]:
+        return tuple(Column(name, "number") for name in self.names or usual_names(self.size))
+
+
+def usual_names(n_columns: int) -> list[str]:
+    return [f"x{index}" for index in range(n_columns)]
 
 
 def _code_dtype(n_levels: int, has_gaps: bool | np.bool_) -> type[np.number[Any]]:

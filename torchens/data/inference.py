@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchens.data.blocks import build_table
 from torchens.data.cells import Cells, Coded, Typed, factorize
-from torchens.data.column import Column, Kind
+from torchens.data.column import Column, Kind, NumberColumns, usual_names
 from torchens.data.containers import open_source
 from torchens.data.frames import Frame, PolarsFrame
 from torchens.data.schema import Schema, check_distinct
@@ -23,6 +23,7 @@ from torchens.data.table import Table
 from torchens.data.values import MAX_EXACT_INTEGER, family, parse_number, plain, sort_key
 
 MANY_LEVELS = 256  # Beyond this, a level that is seen once is taken for an identifier.
+_WIDE = 256  # Columns
 
 
 def infer_schema(source: Source | Stored, categorical_features: Any = None) -> tuple[Schema, Table]:
@@ -30,16 +31,21 @@ def infer_schema(source: Source | Stored, categorical_features: Any = None) -> t
         schema = _infer_stored(source, categorical_features)
         return schema, schema.encode(source, "fit")
     labels = source.labels() if isinstance(source, Frame) else None
+    text_names = all(isinstance(label, str) for label in labels or ())
+    matrix = source.matrix()
+    if source.n_columns > _WIDE and categorical_features is None and _is_plain(matrix):
+        numbers = NumberColumns(source.n_columns, labels and _names(labels, source.n_columns))
+        schema = Schema(numbers, labels is not None, text_names)
+        return schema, build_table(source, matrix, {}, schema.levels)
+
     names = _names(labels, source.n_columns)
     categorical = chosen_columns(categorical_features, names)
-
-    matrix = source.matrix()
     usual: Kind
     if matrix is None:
         unknown, usual = set(range(len(names))), "number"
     else:
         unknown = categorical | _large_integer_columns(matrix)
-        usual = "boolean" if str(matrix.dtype).endswith("bool") else "number"
+        usual = "boolean" if _is_boolean(matrix) else "number"
     columns, encoded = [], {}
     for index, name in enumerate(names):
         if index not in unknown:
@@ -50,13 +56,20 @@ def infer_schema(source: Source | Stored, categorical_features: Any = None) -> t
         if matrix is None or not column.is_verbatim:
             encoded[index] = column.encode(cells)
 
-    text_names = all(isinstance(label, str) for label in labels or ())
     schema = Schema(tuple(columns), labels is not None, text_names)
     return schema, build_table(source, matrix, encoded, schema.levels)
 
 
+def _is_plain(matrix: Any) -> bool:
+    return matrix is not None and not (_is_boolean(matrix) or _large_integer_columns(matrix))
+
+
+def _is_boolean(matrix: Any) -> bool:
+    return str(matrix.dtype).endswith("bool")
+
+
 def _names(labels: list[Any] | None, n_columns: int) -> list[str]:
-    names = list(map(str, labels)) if labels else [f"x{i}" for i in range(n_columns)]
+    names = list(map(str, labels)) if labels else usual_names(n_columns)
     check_distinct(names)
     return names
 

@@ -1,7 +1,7 @@
 """The columns that a fit saw, kept so that later tables are encoded the same way."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, get_args
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchens.data.blocks import build_table
-from torchens.data.column import Column, Kind
+from torchens.data.column import Column, Kind, NumberColumns, usual_names
 from torchens.data.containers import materialize, open_source, read_from_disk
 from torchens.data.frames import Frame
 from torchens.data.samples import is_loader, open_samples
@@ -30,7 +30,7 @@ _FEW_ROWS = 16  # Up to here, a loop over cells is quicker than array calls for 
 class Schema:
     """The columns of a fit, in order. If it saw a frame, later frames are matched by name."""
 
-    columns: tuple[Column, ...]
+    columns: Sequence[Column]
     named: bool
     text_names: bool = True  # False if the frame had other labels, such as pandas' 0, 1, 2.
 
@@ -40,7 +40,16 @@ class Schema:
 
     @cached_property
     def levels(self) -> tuple[int, ...]:
-        return tuple(len(column.categories) for column in self.columns)
+        levels = [0] * len(self.columns)
+        for index, column in self.special.items():
+            levels[index] = len(column.categories)
+        return tuple(levels)
+
+    @cached_property
+    def special(self) -> dict[int, Column]:
+        """The columns that are more than plain numbers, by their place."""
+        columns = () if isinstance(self.columns, NumberColumns) else self.columns
+        return {index: c for index, c in enumerate(columns) if c.kind != "number" or c.origin}
 
     @property
     def takes_encoded_tensors(self) -> bool:
@@ -56,7 +65,7 @@ class Schema:
             return open_samples(X).as_table()
         if isinstance(X, Stored):
             X = self.align_stored(X, owner)
-            return Table((StoredBlock(X, self.columns, _encode_batch),), self.levels, source=X)
+            return Table((StoredBlock(X, tuple(self.columns), _encode_batch),), self.levels, source=X)
         X = materialize(open_samples(X).as_matrix() if is_loader(X) else read_from_disk(X))
         source = self._align(open_source(X), owner)
         table = self._encode(source, isinstance(X, Tensor))
@@ -84,12 +93,24 @@ class Schema:
         return build_table(source, matrix, encoded, self.levels)
 
     def to_json(self) -> dict[str, Any]:
-        columns = [_column_to_json(column) for column in self.columns]
-        return {"columns": columns, "named": self.named, "text_names": self.text_names}
+        naming = {"named": self.named, "text_names": self.text_names}
+        if isinstance(self.columns, NumberColumns):
+            return {"numbers": self.columns.names or self.columns.size, **naming}
+        return {"columns": self.describe_columns(), **naming}
+
+    def describe_columns(self) -> list[dict[str, Any]]:
+        return list(map(_column_to_json, self.columns))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        columns = tuple(map(_column_from_json, saved["columns"]))
+        columns: Sequence[Column]
+        match saved.get("numbers"):
+            case int(size) if 0 < size < 2**31:
+                columns = NumberColumns(size, None)
+            case list(names):
+                columns = NumberColumns(len(names), list(map(str, names)))
+            case _:
+                columns = tuple(map(_column_from_json, saved["columns"]))
         return cls(columns, saved["named"], saved["text_names"])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -125,11 +146,13 @@ class Schema:
 
     @cached_property
     def _names(self) -> list[str]:
+        if isinstance(self.columns, NumberColumns):
+            return self.columns.names or usual_names(len(self.columns))
         return [column.name for column in self.columns]
 
     @cached_property
     def _recoded(self) -> list[int]:
-        return [index for index, column in enumerate(self.columns) if not column.is_verbatim]
+        return [index for index, column in self.special.items() if not column.is_verbatim]
 
     @cached_property
     def _holds_text_or_dates(self) -> bool:

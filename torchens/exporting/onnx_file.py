@@ -98,7 +98,7 @@ def _traced_rows(model: Model, example: Any) -> Tensor:
 
 def _description(model: Model) -> dict[str, Any]:
     described = {"model": type(model).__name__, "written_by": torchens.__version__}
-    extra: dict[str, Any] = {"columns": model.schema_.to_json()["columns"]}
+    extra: dict[str, Any] = {"columns": model.schema_.describe_columns()}
     if isinstance(model, Classifier):
         is_date = model.classes_.dtype.kind in "mM"
         extra["classes"] = describe(

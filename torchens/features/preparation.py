@@ -56,12 +56,12 @@ class Preparation(Component):
         if not stays_sparse(table):
             table = table.for_rereading()
         summary = summarise(table, data.row_weights())
-        kinds = {column.kind for column in data.schema.columns}
+        kinds = {column.kind for column in data.schema.special.values()}
         is_clean = kinds <= {"number", "boolean"} and not summary.oddities.any()
         if scale is None:
             scale = not (is_clean and _suits_as_it_is(summary, data.schema.named))
         self.is_plain, self.is_scaled = is_clean and not scale, scale
-        self._choose_features(data.schema, used.tolist(), summary.oddities.tolist(), summary.mean)
+        self._choose_features(data.schema, used, summary.oddities, summary.mean)
 
         low, high, mean, spread, is_mostly_zero = (part[self.ordered] for part in summary[:5])
         self.shift = mean.where(~is_mostly_zero & scale, 0)  # Sparse columns stay sparse.
@@ -143,20 +143,20 @@ class Preparation(Component):
         )
 
     def _choose_features(
-        self, schema: Schema, used: list[bool], oddities: list[list[bool]], like: Tensor
+        self, schema: Schema, used: Tensor, oddities: Tensor, like: Tensor
     ) -> None:
-        ordered, values = [], []
+        is_odd, is_ordered = oddities.numpy(force=True), np.ones(len(used), bool)
+        is_ordered[[j for j, column in schema.special.items() if column.kind == "category"]] = False
+        # A column of too many categories, or only of identifiers, has no flags.
+        n_levels = {j: schema.levels[j] for j in np.flatnonzero(~is_ordered).tolist() if used[j]}
+        has_flags = (is_odd.any(1) & is_ordered)[: self.n_columns]
+        has_flags[[j for j, count in n_levels.items() if count]] = True
+        values: list[float] = []
         sources: list[int] = []
-        for index, column in enumerate(schema.columns):
-            if column.kind != "category":
-                ordered.append(index)
-            elif not (used[index] and column.categories):  # Too many, or only identifiers.
-                continue
-            if column.categories or any(oddities[index]):
-                values += [*range(len(column.categories)), *compress(ODDITIES, oddities[index])]
-                sources += [index] * (len(values) - len(sources))
-        ordered += range(self.n_columns, len(used))
-        self.ordered = like.new_tensor(ordered, dtype=torch.int64)
+        for index in np.flatnonzero(has_flags).tolist():
+            values += [*range(n_levels.get(index, 0)), *compress(ODDITIES, is_odd[index])]
+            sources += [index] * (len(values) - len(sources))
+        self.ordered = torch.from_numpy(np.flatnonzero(is_ordered)).to(like.device)
         self.flag_source = like.new_tensor(sources, dtype=torch.int64)
         self.flag_value = like.new_tensor(values)
 

@@ -1,6 +1,6 @@
 """All the trees of a model as a few flat tensors in one module."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torchens.trees.layout import MAX_SUBSET_LEVELS, SUBSET, Trees
 _USUAL_DEPTH = 64
 _NODE_FIELDS = ("feature", "threshold", "flags", "links", "gain")
 _CACHED_NODES = 1 << 16
+_NARROWED_CELLS, _CELLS_PER_NODE = 1 << 20, 256
 
 
 def window(trees: Trees, span: slice) -> Trees:
@@ -71,14 +72,12 @@ def sum_trees(
     """The weighted sum (rows, outputs) of the trees' outputs, or of their votes for a class."""
     engine = engine_for(table.device)
 
-    block, is_plain = table.blocks[0], skip is None and (maps is None or maps.source.shape[0] == 0)
-    if (
-        is_plain
-        and len(table.blocks) == 1
-        and not isinstance(block, Tensor | LazyBlock)
-        and (sums := engine.sum_sparse_trees(trees, block, weights)) is not None
-    ):
-        return sums
+    is_plain = len(table.blocks) == 1 and (maps is None or maps.source.shape[0] == 0)
+    if is_plain and not isinstance(table.blocks[0], Tensor | LazyBlock):
+        trees, table = _on_columns_read(trees, table)
+        sums = engine.sum_sparse_trees(trees, table.blocks[0], weights) if skip is None else None
+        if sums is not None:
+            return sums
 
     def sum_rows(rows: slice, x: Tensor) -> Tensor:
         x = x if maps is None else maps.derive(x)
@@ -88,6 +87,17 @@ def sum_trees(
     return table.map_rows(
         sum_rows, cells if maps is None else maps.cells_for(table.n_columns, cells)
     )
+
+
+def _on_columns_read(trees: Trees, table: Table) -> tuple[Trees, Table]:
+    """A sparse table is made dense in pieces, which are fewer without the columns that none read."""
+    block: Any = table.blocks[0]
+    if table.n_rows * table.n_columns < _NARROWED_CELLS + _CELLS_PER_NODE * len(trees.feature):
+        return trees, table
+    is_read = trees.feature.bincount() > 0
+    read, places = is_read.nonzero()[:, 0].numpy(force=True), is_read.cumsum(0).int() - 1
+    narrow = Table((block[:, read],), (0,) * len(read), table.device)
+    return trees._replace(feature=places[trees.feature]), narrow
 
 
 def answers_of(tree: Trees, table: Table, maps: LevelMaps | None = None) -> Tensor:

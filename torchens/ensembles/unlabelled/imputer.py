@@ -161,7 +161,7 @@ def _known_cells(data: Dataset, given: Tensor, column: int) -> Dataset | None:
         target, classes = torch.searchsorted(common, values[rows]), common.numpy(force=True)
     else:
         target = values[rows, None]
-    schema = replace(data.schema, columns=columns[:column] + columns[column + 1 :])
+    schema = replace(data.schema, columns=(*columns[:column], *columns[column + 1 :]))
     weights = None if data.weights is None else data.weights[rows]
     return Dataset(data.table, target, weights, schema, classes, rows.to(CPU), len(given))
 
