@@ -74,8 +74,8 @@ def _for_task(task: str, n_outputs: int) -> dict[str, Pair]:
 
     rounds = {"n_estimators": _TREES, "learning_rate": 0.1, "max_depth": 6}
     boosters = (
-        partial(getattr(lightgbm, f"LGBM{task}"), **rounds, num_leaves=64, verbose=-1),
-        partial(getattr(xgboost, f"XGB{task}"), **rounds),
+        partial(getattr(lightgbm, f"LGBM{task}"), **rounds, num_leaves=64, verbose=-1, n_jobs=1),
+        partial(getattr(xgboost, f"XGB{task}"), **rounds, n_jobs=1),
     )
     is_values = task == "Regressor"
     layers = {"hidden_layer_sizes": (_HIDDEN,), "batch_size": 200}
@@ -157,7 +157,7 @@ def _explained(split: Split, n_rows: int, is_ours: bool) -> Make:
     if is_ours:
         model = torchens.GradientBoostingClassifier(**shared, max_leaf_nodes=None)
         return partial(analysis.shap_values, model.fit(split.X, split.y), rows)
-    booster = xgboost.XGBClassifier(**shared).fit(split.X, split.y).get_booster()
+    booster = xgboost.XGBClassifier(**shared, n_jobs=1).fit(split.X, split.y).get_booster()
     return lambda: booster.predict(xgboost.DMatrix(rows), pred_contribs=True)
 
 

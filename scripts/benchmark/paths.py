@@ -34,6 +34,7 @@ import torchens
 
 type Steps = Iterator[tuple[str, Callable[[], object]]]
 
+_PATIENCE = 15
 _TIES = {"fit": 5e-3, "save": 5e-3, "load": 5e-3}  # Seconds; for other steps a tenth of 1 ms.
 
 
@@ -188,9 +189,11 @@ def _run(steps: Callable[[], Steps], cap: float) -> dict[str, tuple[float, float
     sender.close()
     found = {}
     with suppress(EOFError):
-        while True:
+        while receiver.poll(_PATIENCE * cap):  # A child that hangs uses no CPU time.
             step, result = receiver.recv()
             found[step] = result
+        found[""] = "It stopped answering."
+        process.kill()
     process.join()
     if failure := found.pop("", None):
         print(f"  failed: {failure:.150}", file=sys.stderr)

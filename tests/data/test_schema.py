@@ -94,6 +94,17 @@ def test_one_matrix_in_every_container(name, categorical):
     assert_array_equal(encode(data.schema, part.table.source), expected[[2, 2, 1]])
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_wide_table_of_numbers_has_the_columns_that_it_would_have_one_by_one(is_named):
+    X = np.random.default_rng(0).normal(size=(3, 300))
+    X = pd.DataFrame(X).add_prefix("n") if is_named else X
+    schema, one_by_one = fit(X).schema, fit(X, categorical_features=[]).schema
+    restored = Schema.from_json(json.loads(json.dumps(schema.to_json())))
+    assert schema == one_by_one == restored
+    assert restored.columns[-1] == Column("n299" if is_named else "x299", "number")
+    assert_array_equal(encode(restored, X.iloc[:, ::-1] if is_named else X), X)
+
+
 def test_numbers_are_not_copied():
     X = np.arange(60, dtype=np.float32).reshape(20, 3)
     for container in (X, torch.from_numpy(X), pd.DataFrame(X, copy=False)):

@@ -48,6 +48,8 @@ class Component(nn.Module):
             super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
+        if (buffer := vars(self).get("_buffers", {}).get(name)) is not None:  # The usual case.
+            return buffer
         if hasattr(type(self), name):  # Module would hide the error that a property raised.
             return object.__getattribute__(self, name)
         return super().__getattr__(name)

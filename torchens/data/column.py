@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, repeat
 from typing import Any, Literal
 
 import numpy as np
 
 from torchens.data.cells import Cells, Coded, Typed, factorize
 from torchens.data.times import array_seconds, seconds
-from torchens.data.values import Family, family, parse_number, plain
+from torchens.data.values import Family, are_text, family, parse_number, plain
 
 type Kind = Literal["number", "boolean", "category", "date"]
 
@@ -31,7 +32,7 @@ class Column:
     def families(self) -> frozenset[Family]:
         """The kinds of value that it takes. A category column without levels ignores them all."""
         if self.kind == "category":
-            return frozenset(map(family, self.categories))
+            return frozenset(map(family, self.categories[: 1 if self._is_text else None]))
         return frozenset(["dates" if self.kind == "date" else "numbers"])
 
     @cached_property
@@ -72,7 +73,13 @@ class Column:
 
     @cached_property
     def _codes(self) -> dict[Any, int]:
+        if self._is_text:
+            return dict(zip(self.categories, count(), strict=False))
         return {plain(level, self.subject): code for code, level in enumerate(self.categories)}
+
+    @cached_property
+    def _is_text(self) -> bool:
+        return are_text(self.categories)
 
     def _encode_typed(self, cells: Typed) -> np.ndarray:
         values = cells.values
@@ -86,7 +93,11 @@ class Column:
         levels = cells.levels
         if cells.spelled and self.families == {"numbers"}:
             levels = list(map(parse_number, levels))
-        encoded = np.array([*map(self.encode_cell, levels), math.nan])  # Code -1 reads the last.
+        if self._is_text and are_text(levels):
+            numbers = map(self._codes.get, levels, repeat(math.nan))
+        else:
+            numbers = map(self.encode_cell, levels)
+        encoded = np.array([*numbers, math.nan])  # Code -1 reads the last.
         if self.kind == "category":
             if cells.codes.min() >= 0:
                 encoded = encoded[:-1]

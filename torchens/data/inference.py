@@ -20,7 +20,7 @@ from torchens.data.schema import Schema, check_distinct
 from torchens.data.sources import Source, tensor_to_numpy
 from torchens.data.stored import Stored
 from torchens.data.table import Table
-from torchens.data.values import MAX_EXACT_INTEGER, family, parse_number, plain, sort_key
+from torchens.data.values import MAX_EXACT_INTEGER, are_text, family, parse_number, plain, sort_key
 
 MANY_LEVELS = 256  # Beyond this, a level that is seen once is taken for an identifier.
 _WIDE = 256  # Columns
@@ -104,7 +104,8 @@ def _infer_column(name: str, cells: Cells, categorical: bool) -> Column:
         return _with_origin(column, cells, len(np.unique(cells.values[~cells.gaps()])))
 
     values = _plain_levels(cells, f"column {name!r}")
-    examples = {family(value): value for value in reversed(values) if value is not None}
+    sample = values[:1] if are_text(values) else values
+    examples = {family(value): value for value in reversed(sample) if value is not None}
     if categorical or cells.categorical or examples.keys() <= {"text", "bytes"}:
         return Column(name, "category", categories_of(_counted(values, cells.codes)))
     if len(examples) > 1:
@@ -126,7 +127,7 @@ def _plain_levels(cells: Coded, subject: str) -> list[Any]:
         numbers = list(map(parse_number, levels))
         if not any(isinstance(number, str | bytes) for number in numbers):
             levels = numbers
-    return [plain(level, subject) for level in levels]
+    return levels if are_text(levels) else [plain(level, subject) for level in levels]
 
 
 def count_levels(cells: Cells, name: str) -> Counter[Any]:
@@ -136,7 +137,8 @@ def count_levels(cells: Cells, name: str) -> Counter[Any]:
 
 def categories_of(counts: Counter[Any]) -> tuple[Any, ...]:
     least = 2 if len(counts) > MANY_LEVELS else 0
-    return tuple(sorted((level for level, n in counts.items() if n >= least), key=sort_key))
+    kept = [level for level, n in counts.items() if n >= least]
+    return tuple(sorted(kept, key=None if are_text(kept) else sort_key))
 
 
 def _counted(values: list[Any], codes: np.ndarray) -> Counter[Any]:

@@ -1,7 +1,7 @@
 """The columns that a fit saw, kept so that later tables are encoded the same way."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, get_args
@@ -19,7 +19,7 @@ from torchens.data.sources import Source
 from torchens.data.stored import Stored
 from torchens.data.stored_block import StoredBlock
 from torchens.data.table import Table
-from torchens.data.values import value_from_json, value_to_json
+from torchens.data.values import are_text, value_from_json, value_to_json
 
 __all__ = ["SAMPLES", "Column", "Schema", "check_distinct"]
 
@@ -174,14 +174,18 @@ def _encode_batch(columns: tuple[Column, ...], batch: Any) -> Table:
 def _column_to_json(column: Column) -> dict[str, Any]:
     saved: dict[str, Any] = {"name": column.name, "kind": column.kind}
     if column.categories:
-        saved["categories"] = list(map(value_to_json, column.categories))
+        saved["categories"] = _unless_text(value_to_json, column.categories)
     if column.origin:
         saved["origin"] = column.origin
     return saved
 
 
+def _unless_text(convert: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+    return list(values if are_text(values) else map(convert, values))
+
+
 def _column_from_json(saved: dict[str, Any]) -> Column:
     if saved["kind"] not in get_args(Kind.__value__):
         raise ValueError(f"it has a column of the unknown kind {saved['kind']!r}")
-    categories = tuple(map(value_from_json, saved.get("categories", ())))
+    categories = tuple(_unless_text(value_from_json, saved.get("categories", ())))
     return Column(saved["name"], saved["kind"], categories, saved.get("origin", 0))

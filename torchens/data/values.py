@@ -1,7 +1,7 @@
 """Single cells in a form that compares, sorts and saves the same whichever library held them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from numbers import Complex, Integral, Real
@@ -78,6 +78,11 @@ def _plain_decimal(value: Decimal) -> Decimal | float | None:
         return None
     rounded = float(value)
     return rounded if abs(rounded) < MAX_EXACT_INTEGER and Decimal(str(rounded)) == value else value
+
+
+def are_text(values: Iterable[Any]) -> bool:
+    """Text is plain as it is, which spares thousands of categories a call each."""
+    return set(map(type, values)) == {str}
 
 
 def family(value: Any) -> Family:

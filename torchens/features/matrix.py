@@ -16,7 +16,7 @@ from torchens.data.table import LazyBlock, Table, as_tensor
 type Matrix = Tensor | sparse.csr_array  # (rows, features)
 
 CHUNK_CELLS = 1 << 16  # Stays in cache as float64.
-_GRAM_ROWS = 1 << 15
+_GRAM_ROWS, _MANY_GRAMS = 1 << 15, 16
 _TILE_ROWS = 136  # Not a power of two, whose columns would compete for the same lines of cache.
 _LEAST_SPARSE_CELLS, _MOST_SPARSE_SHARE = 1 << 20, 0.125
 
@@ -67,6 +67,22 @@ def gram(
 
     parts = threads.stream(products, row_spans(x, _GRAM_ROWS))
     return sum(parts, next(parts))
+
+
+def grams(x: Tensor, weights: Tensor, beside: Tensor) -> Tensor:
+    """`gram` for each row of (k, rows) weights. Many of them share the rows' outer products."""
+    width = x.shape[1] + beside.shape[1]
+    if len(weights) < max(_MANY_GRAMS, width // 2):
+        return torch.stack([gram(x, own, beside=beside) for own in weights])
+    down, across = torch.tril_indices(width, width, device=x.device)
+    sums = weights.new_zeros(len(weights), len(down))
+    step = max(64, 4 * chunk_cells(x.device) // len(down))
+    for rows, others, own in zip(x.split(step), beside.split(step), weights.split(step, 1), strict=True):
+        part = torch.cat([rows, others], 1).T.contiguous()
+        sums.addmm_(own, (part[down] * part[across]).T)
+    whole = sums.new_empty(len(sums), width, width)
+    whole[:, down, across] = whole[:, across, down] = sums
+    return whole
 
 
 def _compiled_gram(x: Tensor, shift: Tensor, beside: Tensor, roots: Tensor) -> Tensor:

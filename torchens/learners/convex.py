@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from torchens.learners.linear_losses import Softmax
+from torchens.learners.linear_losses import Softmax, Squared
 from torchens.learners.linear_problem import Inverse, Problem
 
 _MEMORY = 10
@@ -27,17 +27,26 @@ def descend(problem: Problem) -> Iterator[tuple[Tensor, float]]:
     value, slopes = loss(scores)
     gradient, least_value = problem.loss_gradient(slopes), 1e-6 * value
     inverse = problem.inverse_hessian(scores, is_start=True)
-    pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=_MEMORY)
+    if (start := problem.better_start()) is not None:
+        own_scores, pull = problem.scores(start), problem.penalty_gradient(start)
+        own_value, slopes = loss(own_scores)
+        if (own_value := own_value + _dot(pull, start) / 2) < value:
+            parameters, scores, value = start, own_scores, own_value
+            gradient = problem.loss_gradient(slopes) + pull
+    # With exact steps on a quadratic, one pair makes it the conjugate gradient method.
+    is_quadratic = isinstance(loss, Squared)
+    pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=1 if is_quadratic else _MEMORY)
     age = 0
     while True:
         direction = -_quasi_newton(gradient, inverse, pairs)
-        if isinstance(
-            loss, Softmax
-        ):  # A shift of all scores changes nothing, and the optimum has none.
+        if isinstance(loss, Softmax):  # A shift of all scores changes nothing, and is not made.
             direction -= direction.mean(0)
         promise = -_dot(gradient, direction)
         is_last = not promise > tol * tol * max(value, least_value)
         change, length = problem.scores(direction), 1.0
+        if is_quadratic and not is_last:
+            bend = _dot(change * loss.weights, change)
+            length = promise / (bend + _dot(problem.penalty_gradient(direction), direction))
         while True:
             moved, moved_scores = parameters + length * direction, scores.add(change, alpha=length)
             pull = problem.penalty_gradient(moved)
@@ -59,7 +68,7 @@ def descend(problem: Problem) -> Iterator[tuple[Tensor, float]]:
         if (bend := _dot(step, turn)) > 0:
             pairs.append((step, turn, bend))
         parameters, scores, value, gradient = moved, moved_scores, moved_value, moved_gradient
-        if (age := age + 1) % period == 0:
+        if (age := age + 1) % period == 0 and not is_quadratic:
             inverse = problem.inverse_hessian(scores)
             if problem.is_coupled or not isinstance(loss, Softmax):  # It knows all that they do.
                 pairs.clear()

@@ -154,8 +154,9 @@ def _least_squares(x: Tensor, centre: Tensor, y: Tensor, weights: Tensor, alpha:
     """Coefficients for (outputs, rows) targets, from the smaller of the two normal systems."""
     n_rows, width = x.shape
     if width > n_rows:
-        x = (x - centre) * weights.sqrt()[:, None]
-        return _solve_ridged(x @ x.T, y * weights.sqrt(), alpha) @ x
+        x, roots = x.new_empty(x.shape, dtype=centre.dtype).copy_(x).sub_(centre), weights.sqrt()
+        products = gram(x.T, torch.ones_like(centre)) * roots * roots[:, None]
+        return (_solve_ridged(products, y * roots, alpha) * roots) @ x
     products = gram(x, weights, centre, y.T)
     return _solve_ridged(products[:width, :width], products[width:, :width], alpha)
 

@@ -8,12 +8,13 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchens.features.matrix import Matrix, combine_columns, combine_rows, gram, row_spans
-from torchens.learners.linear_losses import Loss, Softmax
+from torchens.features.matrix import Matrix, combine_columns, combine_rows, gram, grams, row_spans
+from torchens.learners.linear_losses import Loss, Softmax, SquaredHinge
 
 type Inverse = Callable[[Tensor], Tensor]
 
 _MOST_COUPLED = 10  # Classes
+_FEW_ROWS = 16
 _MOST_HESSIAN_WIDTH = 400  # Beyond it, only the diagonal is used.
 _MOST_STARTING_WIDTH = 64  # Beyond it, an easy problem is solved in the time of one Hessian.
 _CHEAP_HESSIAN = 1 << 21  # Multiplications
@@ -46,6 +47,16 @@ class Problem:
                 self.x = x.to(dtype)
         self._to_intercept = torch.cat([-centre, centre.new_ones(1)])
         self._penalties = torch.cat([torch.full_like(centre, self.penalty), centre.new_zeros(1)])
+
+    def better_start(self) -> Tensor | None:
+        """Parameters that may be nearer the optimum than zeros are."""
+        is_wide = self.x.shape[1] > self.x.shape[0] > _FEW_ROWS and self.loss.weights.is_cpu
+        is_plain = self.penalty > 0 and not self._to_intercept[:-1].any()
+        if not (isinstance(self.loss, SquaredHinge) and is_wide and is_plain):
+            return None
+        from torchens.learners.hinge_dual import dual_start
+
+        return dual_start(self.x, self._one, self.loss, self.penalty, self.tol)
 
     def solution(self, parameters: Tensor) -> Tensor:
         """The same model with the intercept in the last column."""
@@ -94,7 +105,7 @@ class Problem:
                 pairs = {pair: gram(x, row, beside=ones) for pair, row in loss.couplings(scores)}
                 hessians = _coupled_hessian(pairs, penalty, loss.width)[None]
             else:
-                hessians = torch.stack([gram(x, row, beside=ones) for row in curvatures]) + penalty
+                hessians = grams(x, curvatures, ones) + penalty
             if inverse := _inverse(hessians):
                 return inverse
         return self._inverse_diagonal(curvatures)

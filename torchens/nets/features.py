@@ -15,8 +15,10 @@ from torchens.data.dataset import Dataset
 from torchens.data.memory import free_bytes
 from torchens.data.samples import Arrays, Samples
 from torchens.data.table import CPU, LazyBlock, Table
+from torchens.features.matrix import chunk_cells
 from torchens.features.preparation import Preparation
 from torchens.features.summary import summarise
+from torchens.trees.engines import engine_for
 
 # As they are; as whole numbers; one finite number a column; with flags too; and robustly scaled.
 type Kind = Literal["raw", "ids", "columns", "all", "robust"]
@@ -68,6 +70,13 @@ class Features(Component):
         scaled = ((x - self.median) / self.range).clamp(-1e6, 1e6)
         return scaled * (1 + (scaled / _CLIP).square()).rsqrt()
 
+    def in_precision(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A few rows at a time, so that the steps in float64 stay in cache."""
+        if self.kind == "ids" or torch.compiler.is_compiling():
+            return self(x)
+        step = max(1, chunk_cells(x.device) // max(self.width, x.shape[1]))
+        return torch.cat([self(rows).to(dtype) for rows in x.split(step)])
+
     def samples(self, table: Table, dtype: torch.dtype) -> Samples:
         """To be read again and again, so on the table's device if they fit there."""
         if not table.n_columns:
@@ -79,7 +88,7 @@ class Features(Component):
             return Samples(_MadeInBatches(self, replace(table, blocks=blocks)), table.n_rows)
 
         def make(_: slice, x: Tensor) -> Tensor:
-            return self(x) if self.kind == "ids" else self(x).to(dtype).clone()
+            return self.in_precision(x, dtype)
 
         cells = _CHUNK_CELLS * table.n_columns // max(1, self.width)
         return Samples(Arrays(table.map_rows(make, cells)), table.n_rows)
@@ -87,7 +96,9 @@ class Features(Component):
     def _measure(self, table: Table) -> None:
         most = min(_QUANTILE_ROWS, max(100, 16 * _CHUNK_CELLS // max(1, self.width)))
         rows = spaced_rows(table.n_rows, 1 + (most - 1) * table.n_rows // ranks.total(table.n_rows))
-        ordered = ranks.joined(self.preparation(table.take(rows).dense())).sort(0).values
+        engine = engine_for(table.device)
+        ordered = ranks.joined(self.preparation.map_rows(table.take(rows), torch.clone))
+        ordered = engine.sort(engine.transpose(ordered)).T
         places = [round(share * (len(ordered) - 1)) for share in (0, 0.25, 0.5, 0.75, 1)]
         least, low, median, high, top = ordered[places]
         spread = (high - low).where(high > low, (top - least) / 2)

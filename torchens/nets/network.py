@@ -121,6 +121,8 @@ class Network(Component):
         is_ids = self.reads_ids and self.features.kind == "raw" and holds_whole_numbers(table)
 
         def answer_rows(_: slice, x: Tensor) -> Tensor:
+            if self.is_ours:
+                return answer(self.features.in_precision(x, dtype))
             return answer(x.long() if is_ids else self.features(x))
 
         with ExitStack() as stack:

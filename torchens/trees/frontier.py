@@ -4,6 +4,7 @@ import heapq
 from itertools import count
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,4 +68,6 @@ def feature_orders(seed: int, n_features: int, device: torch.device) -> Tensor:
     """Shuffles of the features. A node draws its features by reading one, from a random place."""
     n_orders = max(16, _ORDER_CELLS // n_features)
     cells = torch.arange(n_orders * n_features, device=device).view(n_orders, -1)
-    return draw(draw(seed, _ORDER_STREAM), cells).argsort(1).int()
+    keys = draw(draw(seed, _ORDER_STREAM), cells) << 31 | cells[0]  # Equal draws keep their order.
+    ordered = torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort(1).values
+    return (ordered & (1 << 31) - 1).int()

@@ -35,6 +35,8 @@ class TreeInput(NamedTuple):
 
 def crowded_columns(table: Table) -> list[int]:
     most = min(MAX_SUBSET_LEVELS, max(_ALWAYS_SUBSET, ranks.total(table.n_rows) // _ROWS_PER_LEVEL))
+    if max(table.levels, default=0) <= most:
+        return []
     return [column for column, levels in enumerate(table.levels) if levels > most]
 
 

@@ -130,13 +130,13 @@ def with_numbered_leaves(trees: Trees) -> Trees:
 
 
 def true_depth(trees: Trees) -> int:
-    roots = trees.node_starts[:-1]
+    links, roots = trees.links.numpy(force=True), trees.node_starts[:-1].numpy(force=True)
     nodes, depth = roots, 0
     while len(nodes):
-        links = trees.links[nodes]
-        parents, sides = (links >= 0).nonzero().unbind(1)
-        roots, depth = roots[parents], depth + 1
-        nodes = roots + links[parents, sides]
+        children = links.take(nodes, 0).ravel()
+        (kept,) = (children >= 0).nonzero()
+        roots, depth = roots[kept >> 1], depth + 1
+        nodes = roots + children[kept]
     return depth
 
 

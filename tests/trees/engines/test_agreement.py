@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.base import clone, is_classifier
 
 from tests.trees.support import (
@@ -100,6 +100,22 @@ def test_engines_agree_on_a_wide_table_of_mostly_constant_columns(case):
     others = rng.normal(size=(131, 600)) * (rng.random(600) < 0.1)
     X = np.c_[awkward_table(131), others]
     assert_same_trees(*with_each_engine(lambda: trees_of(fit(case, X))))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "stump" not in case])
+def test_a_sparse_tables_stored_cells_give_the_dense_tables_trees(monkeypatch, case):
+    monkeypatch.setattr("torchens.trees.engines.numba._FEW_CELLS", 0)
+    monkeypatch.setattr("torchens.trees.packed._NARROWED_CELLS", -math.inf)
+    rng, (model, width) = np.random.default_rng(0), CASES[case]
+    X = rng.normal(size=(211, 130)).round(1) * (rng.random((211, 130)) < 0.04)
+    X[:, 0], X[:, 1] = rng.integers(1, 4, 211), 0  # No zeros, and nothing else.
+    X[::7, 2:6] = math.nan
+    y = rng.integers(width, size=211) if is_classifier(model) else rng.normal(size=(211, width))
+    dense, stored = (
+        clone(model).set_params(random_state=0).fit(table, y) for table in (X, sparse.csr_array(X))
+    )
+    assert_same_trees(trees_of(stored), trees_of(dense))
+    assert_array_equal(stored.predict(sparse.csr_array(X[::-1])), dense.predict(X[::-1]))
 
 
 def test_engines_agree_on_a_long_table_with_a_fairly_common_value():
