@@ -65,7 +65,9 @@ class Schema:
             return open_samples(X).as_table()
         if isinstance(X, Stored):
             X = self.align_stored(X, owner)
-            return Table((StoredBlock(X, tuple(self.columns), _encode_batch),), self.levels, source=X)
+            return Table(
+                (StoredBlock(X, tuple(self.columns), _encode_batch),), self.levels, source=X
+            )
         X = materialize(open_samples(X).as_matrix() if is_loader(X) else read_from_disk(X))
         source = self._align(open_source(X), owner)
         table = self._encode(source, isinstance(X, Tensor))

@@ -77,7 +77,9 @@ def grams(x: Tensor, weights: Tensor, beside: Tensor) -> Tensor:
     down, across = torch.tril_indices(width, width, device=x.device)
     sums = weights.new_zeros(len(weights), len(down))
     step = max(64, 4 * chunk_cells(x.device) // len(down))
-    for rows, others, own in zip(x.split(step), beside.split(step), weights.split(step, 1), strict=True):
+    for rows, others, own in zip(
+        x.split(step), beside.split(step), weights.split(step, 1), strict=True
+    ):
         part = torch.cat([rows, others], 1).T.contiguous()
         sums.addmm_(own, (part[down] * part[across]).T)
     whole = sums.new_empty(len(sums), width, width)

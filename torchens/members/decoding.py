@@ -21,7 +21,9 @@ class Decoding(NamedTuple):
         rows = data.table.source
         if rows is None or not any(data.table.levels):
             return None
-        return cls(tuple(data.schema.columns), rows[:0].copy() if is_pandas_dataframe(rows) else None)
+        return cls(
+            tuple(data.schema.columns), rows[:0].copy() if is_pandas_dataframe(rows) else None
+        )
 
     def is_needed(self, table: Table) -> bool:
         rows = table.source

@@ -90,7 +90,7 @@ def sum_trees(
 
 
 def _on_columns_read(trees: Trees, table: Table) -> tuple[Trees, Table]:
-    """A sparse table is made dense in pieces, which are fewer without the columns that none read."""
+    """A sparse table is made dense in pieces, which are fewer without the unread columns."""
     block: Any = table.blocks[0]
     if table.n_rows * table.n_columns < _NARROWED_CELLS + _CELLS_PER_NODE * len(trees.feature):
         return trees, table

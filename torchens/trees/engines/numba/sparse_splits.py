@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from torchens.trees import newton, rules
+from torchens.trees import newton
 from torchens.trees.engines.numba.instructions import count_bits, lowest_bit
 from torchens.trees.engines.numba.jit import Array, called, i64, inlined, kernel, u
 from torchens.trees.engines.numba.node_sums import ONE_ROW
@@ -103,7 +103,9 @@ def best_splits(
             for j in range(_list_cells(growth.bins, result[FEATURE], turn, is_small, lists)):
                 row = samples[u(lists.listed[j, _SAMPLE])] & LOW_32
                 lists.column[u(row)] = lists.listed[j, _CODE]
-            split_node(growth, samples, start, lists.column, 0, 1, score, width, unit, scratch, result)
+            split_node(
+                growth, samples, start, lists.column, 0, 1, score, width, unit, scratch, result
+            )
         for i in range(0 if is_small else len(samples)):
             lists.sample_of[u(samples[i] & LOW_32)] = -1
 
