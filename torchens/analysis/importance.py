@@ -22,7 +22,7 @@ from torchens.data.dataset import Dataset
 from torchens.data.frames import library_of
 from torchens.data.table import CPU, Table
 from torchens.members.fitted import Foreign
-from torchens.monitor.stopping import scorer_for
+from torchens.monitor.scoring import scorer_for
 
 type Scored = Callable[[int, Array], float]  # The score with a column's rows in this order.
 

@@ -18,7 +18,7 @@ from torchens.ensembles.tally import REPORTED_MEMBERS
 from torchens.members.fitted import TreeMembers
 from torchens.members.prefit import Adopted, is_frozen
 from torchens.monitor.run import Run, Unseen
-from torchens.monitor.stopping import Fold
+from torchens.monitor.splitting import Fold
 
 _MOST_ROWS, _MOST_SAMPLES = 5000, 500  # Of a table, and of images or the like.
 _LEAST_SEEN_ROWS = 1000

@@ -17,7 +17,7 @@ from torchens.features.preparation import are_below
 from torchens.learners.tree import DecisionTreeClassifier, DecisionTreeRegressor, TreeSettings
 from torchens.members.bags import Draw, TreeBag
 from torchens.monitor.run import Run
-from torchens.monitor.stopping import Fold
+from torchens.monitor.splitting import Fold
 from torchens.trees.grower import Grower
 from torchens.trees.leaf_draws import LeafDrawer
 from torchens.trees.levels import crowded_columns

@@ -15,7 +15,7 @@ from torchens.core.model import like_input
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
 from torchens.monitor.run import Callback, Run, Unseen
-from torchens.monitor.stopping import follows_time, is_one_group, make_folds
+from torchens.monitor.splitting import follows_time, is_one_group, make_folds
 from torchens.nets.checkpoint import Checkpoint, outline_of_networks
 from torchens.nets.curves import Curves
 from torchens.nets.loop import Loop

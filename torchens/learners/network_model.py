@@ -26,7 +26,7 @@ from torchens.learners.network_fit import (
     fit_together,
 )
 from torchens.monitor.run import Callback, Run
-from torchens.monitor.stopping import scorer_for
+from torchens.monitor.scoring import scorer_for
 from torchens.nets import calling
 from torchens.nets.calibration import best_temperature, fit_noise
 from torchens.nets.features import Features, Kind

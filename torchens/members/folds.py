@@ -21,7 +21,7 @@ from torchens.members.fitted import ModuleMembers
 from torchens.members.training import LoopTraining, fit_keyword, fit_member
 from torchens.members.views import View
 from torchens.monitor.run import Callback, Run
-from torchens.monitor.stopping import Fold, follows_time
+from torchens.monitor.splitting import Fold, follows_time
 from torchens.trees.rules import draw
 
 

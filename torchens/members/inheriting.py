@@ -11,7 +11,7 @@ from torchens.core.estimator import Estimator
 from torchens.data.dataset import Dataset
 from torchens.data.imported import is_instance
 from torchens.members.folds import rows_of
-from torchens.monitor.stopping import Fold, all_folds, follows_time
+from torchens.monitor.splitting import Fold, all_folds, follows_time
 
 
 @dataclass

@@ -21,7 +21,7 @@ from torchens.learners.tree_model import TreeModel
 from torchens.members.copying import unfitted, unlogged
 from torchens.members.decoding import Decoding
 from torchens.members.fitted import Foreign, Members, ModuleMembers, TreeMembers, rows_for_foreign
-from torchens.monitor.stopping import reads_groups
+from torchens.monitor.splitting import reads_groups
 from torchens.trees.engines import engine_for
 from torchens.trees.layout import Trees
 from torchens.trees.packed import answers_of, join, window

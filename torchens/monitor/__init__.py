@@ -1,1 +1,1 @@
-"""The steps of a fit as events: history, callbacks, progress and TensorBoard."""
+"""Following a fit: its steps as events, and the held-out rows that it is scored and stopped by."""

@@ -24,7 +24,7 @@ from torchens.ensembles.gradient_boosting.model import loss_target
 from torchens.learners.tree import DecisionTreeRegressor, features_per_split
 from torchens.members.fitted import TreeMembers
 from torchens.monitor.run import Callback, Run
-from torchens.monitor.stopping import Fold, is_one_group, make_folds
+from torchens.monitor.splitting import Fold, is_one_group, make_folds
 from torchens.trees.layout import GAP_BIN, NewtonRule
 from torchens.trees.packed import PackedTrees
 

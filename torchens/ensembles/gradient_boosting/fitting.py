@@ -18,7 +18,9 @@ from torchens.data.table import CPU, Table
 from torchens.ensembles.gradient_boosting.losses import Loss, Quantile, apply_link
 from torchens.ensembles.gradient_boosting.model import BoostedModel, loss_target
 from torchens.monitor.run import Run, Unseen
-from torchens.monitor.stopping import Fold, Patience, scorer_for
+from torchens.monitor.scoring import scorer_for
+from torchens.monitor.splitting import Fold
+from torchens.monitor.stopping import Patience
 from torchens.trees import newton
 from torchens.trees.booster import BoostingRows, has_whole_weights
 from torchens.trees.layout import NewtonRule

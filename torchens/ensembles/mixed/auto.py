@@ -29,7 +29,7 @@ from torchens.members.naming import Named
 from torchens.members.prefit import Decided, is_frozen
 from torchens.members.views import View
 from torchens.monitor.run import Run
-from torchens.monitor.stopping import all_folds, follows_time
+from torchens.monitor.splitting import all_folds, follows_time
 from torchens.trees.rules import draw
 
 _FEW_ROWS = 1000

@@ -11,7 +11,7 @@ from torchens.core.estimator import Estimator
 from torchens.data.dataset import Dataset
 from torchens.ensembles.mixed import team
 from torchens.members.folds import fit_folds, folds_at_once, rows_of
-from torchens.monitor.stopping import Fold
+from torchens.monitor.splitting import Fold
 
 _PROBED_ROWS = 2000
 _LEAST_STEPS = 4  # A member with no time for so many steps gets fewer rows.

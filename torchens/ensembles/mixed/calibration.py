@@ -17,7 +17,7 @@ from torchens.ensembles.mixed.ready import Ready
 from torchens.ensembles.mixed.team import Entry
 from torchens.members.naming import Named
 from torchens.members.prefit import Decided
-from torchens.monitor.stopping import Scorer, scorer_for
+from torchens.monitor.scoring import Scorer, scorer_for
 
 _TRIED_CUTS = 64
 

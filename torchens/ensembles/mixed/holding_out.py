@@ -13,7 +13,7 @@ from torchens.data.dataset import Dataset
 from torchens.ensembles.mixed.leaderboard import AS_GIVEN, OUT_OF_FOLD, PARTLY_FROZEN
 from torchens.members.folds import out_of_fold, rows_of
 from torchens.members.inheriting import LatestRows, heritable_cv
-from torchens.monitor.stopping import Fold, all_folds, follows_time
+from torchens.monitor.splitting import Fold, all_folds, follows_time
 
 N_FOLDS = 5
 _TRAINED, _HELD = 1, 2

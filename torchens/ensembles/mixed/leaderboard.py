@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchens.core.metrics import root_mean_square, score_outputs
 from torchens.data.dataset import Dataset
-from torchens.monitor.stopping import Scorer
+from torchens.monitor.scoring import Scorer
 
 ENSEMBLE = "ensemble"
 OUT_OF_FOLD, AS_GIVEN = "out of fold", "on the rows given to fit"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchens.data.dataset import Dataset
 from torchens.ensembles.mixed.blending import Blend, learn_blend, row_shares, standard_errors
-from torchens.monitor.stopping import Scorer
+from torchens.monitor.scoring import Scorer
 from torchens.trees.rules import draw
 
 STEPS, SCORED_STEPS = 40, 20  # A scorer takes far longer than a loss.

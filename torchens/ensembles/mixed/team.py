@@ -33,7 +33,8 @@ from torchens.members.prefit import Adopted, as_trained, is_frozen
 from torchens.members.training import check_template
 from torchens.members.wrapping import as_estimator, takes_samples
 from torchens.monitor.run import Callback, Run
-from torchens.monitor.stopping import Fold, Scorer, scorer_for
+from torchens.monitor.scoring import Scorer, scorer_for
+from torchens.monitor.splitting import Fold
 from torchens.trees.rules import draw
 
 clock = time.perf_counter
