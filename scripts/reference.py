@@ -18,7 +18,7 @@ OPENING = """\
 
 `python scripts/reference.py` writes this page from the docstrings, which `help` also shows. Every
 name is imported from `torchens`, or from the module in its heading. A *share* is a float above 0
-and up to 1.
+and up to 1. "For classes" means in classification, and "for values" in regression.
 
 These arguments mean the same in every method and function:
 

@@ -70,7 +70,6 @@ def formulas(sheet: Sheet) -> None:
 
 
 def gini_stumps(sheet: Sheet) -> None:
-    """The problems behind the reference's count are not known, so ours is only shown beside it."""
     rng, n_problems, misses = np.random.default_rng(0), 2 * sheet.repeats, np.zeros(2, int)
     stumps = DecisionTreeClassifier(max_depth=1, random_state=0), DecisionStumpClassifier()
     for _ in range(n_problems):
@@ -80,5 +79,5 @@ def gini_stumps(sheet: Sheet) -> None:
         found = [weights @ (stump.fit(X, y, weights).predict(X) != y) for stump in stumps]
         misses += np.array(found) > least + 1e-6
     sheet.heading("Random problems on which a stump misses the least error", "stump", "ours")
-    sheet.row("Gini (38 of 200 on other problems)", f"{misses[0]} of {n_problems}")
+    sheet.row("Gini", f"{misses[0]} of {n_problems}")
     sheet.row("Least error", f"{sheet.checked(misses[1], 0, 0, 0)} of {n_problems}")

@@ -45,6 +45,8 @@ class _AutoEnsemble(NamedTeam):
         Members are cut short or left out to keep to it. Without one, a seed repeats the model.
     estimators : a list of (name, member) pairs, optional
         A portfolio of your own, the most promising first.
+    cv : a number of folds, a share to hold out, a splitter or pairs of row numbers, optional
+        By default five shuffled folds, or ten under 1,000 rows. Groups are never divided.
     metric : a scikit-learn scorer or its name, optional
         What the mix is to maximise. By default it minimises the log loss or the squared error.
     """
