@@ -1,5 +1,6 @@
 """How much each two classifiers differ: disagreement, correlation, Yule's Q and Cohen's kappa."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchens.data.values import family, plain
 MEASURES = "disagreement", "correlation", "q_statistic", "kappa"
 
 _CHUNK_CELLS, _PROBES = 1 << 21, 1024
+_MANY_CLASSES = 32  # Beyond this, a product for each costs more than comparing the labels.
 _MOST_PRODUCTS = 1 << 36  # Beyond this many, comparing bytes repays its compilation.
 
 
@@ -143,6 +145,8 @@ def _count_agreements(codes: Tensor, classes: list[int]) -> Tensor:
         from torchens.analysis.pairwise_kernels import count_agreements
 
         return torch.from_numpy(count_agreements(codes.contiguous().numpy())).double()
+    if len(classes) > min(len(codes), _MANY_CLASSES):
+        return torch.stack([(codes == own).count_nonzero(1) for own in codes]).double()
     first, *others = (codes.new_full(codes.shape[1:], code) for code in classes)
     return sum((_count_both(codes, wanted) for wanted in others), _count_both(codes, first))
 
@@ -154,6 +158,8 @@ class _Coder:
         self._codes: dict[Any, int] = {}
 
     def code_all(self, labels: Array | Tensor) -> Tensor:
+        if math.prod(labels.shape) <= _CHUNK_CELLS:
+            return self.code(labels.reshape(-1), "predictions").view(labels.shape)
         found = threads.stream(lambda row: _factorized(row, "predictions"), labels)
         rows = [self._recoded(*own, "predictions") for own in found]
         return torch.stack([row.to(rows[-1].dtype) for row in rows])

@@ -1,6 +1,8 @@
 """Rules for combining members' outputs, which come as (members, rows, ...) tensors."""
 
 import math
+import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -31,8 +33,16 @@ def shares_of(weights: Any, n_members: int) -> Tensor:
 
 def weighted_mean(outputs: Tensor, shares: Tensor) -> Tensor:
     """Member by member, so that a row's sum is the same in any batch."""
-    first, *others = (s * own for s, own in zip(shares.unbind(), outputs.unbind(), strict=True))
-    return sum(others, first)
+    parts = (s * own for s, own in zip(shares.unbind(), outputs.unbind(), strict=True))
+    return reduce(operator.iadd, parts)
+
+
+def vote_shares(codes: Tensor, shares: Tensor, n_classes: int) -> Tensor:
+    """The weighted mean of `as_votes` for (members, rows) codes, without making those."""
+    sums = shares.new_zeros(codes.shape[1], n_classes)
+    for share, own in zip(shares.unbind(), codes.unbind(), strict=True):
+        sums.scatter_add_(1, own[:, None], share.expand(len(own), 1))
+    return sums
 
 
 def as_votes(codes: Tensor, n_classes: int) -> Tensor:

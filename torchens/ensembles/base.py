@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchens.core import settings
 from torchens.core.estimator import Classifier, Estimator
+from torchens.core.metrics import top_class
 from torchens.core.model import Array, like_input
 from torchens.data.table import Table
 from torchens.ensembles.staging import StageScorer, staged_medians
@@ -57,12 +58,9 @@ class Ensemble(Estimator):
         """Each member's labels or values, (members, rows); or (members, rows, classes)."""
         if proba and not isinstance(self, Classifier):
             raise ValueError("proba=True needs a classifier.")
-
-        def answer(table: Table) -> Any:
-            outputs = self.members_.outputs(table)
-            return like_input(outputs, X) if proba else self._answer(outputs, X)
-
-        return self._call(X, answer)
+        if isinstance(self, Classifier) and not proba:
+            return self._labels_for(self._by_member(X, top_class), self.classes_, X)
+        return like_input(self._by_member(X, self._squeeze), X)
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """Yield what `predict` would give with one member, with two, and so on."""
@@ -122,6 +120,14 @@ class Ensemble(Estimator):
     def _staged_scores(self, table: Table) -> Iterator[Tensor]:
         return (self._ranked(outputs, table) for outputs in self._staged_outputs(table))
 
+    def _by_member(self, X: Any, keep: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `keep` makes of the members' outputs, as (members, rows, ...), in bounded memory."""
+
+        def by_row(table: Table) -> Tensor:
+            return self._combine_members(table, lambda own: keep(own).transpose(0, 1))
+
+        return self._by_rows(X, by_row).transpose(0, 1)
+
     def _combine_members(self, table: Table, combine: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a rule that needs every member's outputs at once, in bounded memory."""
         if not isinstance(self.members_, TreeMembers):  # Others may need the caller's own rows.
@@ -130,7 +136,8 @@ class Ensemble(Estimator):
         def combine_rows(_: slice, x: Tensor) -> Tensor:
             return combine(self.members_.outputs(Table((x,), table.levels, table.device)))
 
-        return table.map_rows(combine_rows, _MEMBER_CELLS * table.n_columns // self.members_.size)
+        widest = max(self.members_.size * self._width(), table.n_columns)
+        return table.map_rows(combine_rows, _MEMBER_CELLS * table.n_columns // widest)
 
     def _staged_members(self, table: Table) -> Iterator[Tensor]:
         """The outputs of the first member, of the first two, and so on."""

@@ -75,6 +75,8 @@ class Features(Component):
         if self.kind == "ids" or torch.compiler.is_compiling():
             return self(x)
         step = max(1, chunk_cells(x.device) // max(self.width, x.shape[1]))
+        if len(x) <= step:
+            return self(x).to(dtype, copy=True)
         return torch.cat([self(rows).to(dtype) for rows in x.split(step)])
 
     def samples(self, table: Table, dtype: torch.dtype) -> Samples:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import lr_scheduler
 
+from torchens.nets.adam import DirectAdam
+
 OPTIMIZERS: dict[str, Any] = {
     "adam": partial(optim.Adam, fused=True),
     "adamw": partial(optim.AdamW, fused=True),
@@ -22,7 +24,7 @@ SCHEDULERS = "cosine", "plateau"
 # Each weight's step depends on that weight alone, so members can share one of these.
 _ELEMENTWISE = {
     *(optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),
-    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, DirectAdam),
 }
 _EVERY_STEP = lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR
 
@@ -55,17 +57,7 @@ class Optimiser:
     """An optimiser with its schedule."""
 
     def __init__(self, recipe: Recipe, parameters: list[Tensor]) -> None:
-        make = (
-            OPTIMIZERS[recipe.optimizer] if isinstance(recipe.optimizer, str) else recipe.optimizer
-        )
-        given = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
-        self.optimizer = make(parameters, **_taken_by("optimizer", make, given))
-        if not isinstance(self.optimizer, optim.Optimizer):
-            raise TypeError(
-                f"optimizer must make a torch optimiser, but it made {self.optimizer!r}."
-            )
-        if isinstance(self.optimizer, optim.LBFGS):
-            raise TypeError("optimizer cannot be LBFGS, which needs many passes for each step.")
+        self.optimizer = _made(recipe, parameters)
         self._rate = recipe.rate or (cosine if recipe.scheduler == "cosine" else None)
         self._total = recipe.epochs * recipe.n_steps
         self._peaks = [group["lr"] for group in self.optimizer.param_groups]
@@ -112,6 +104,20 @@ class Optimiser:
     def restore(self, state: list[Any]) -> None:
         for part, saved in zip((self.optimizer, self._scheduler), state, strict=False):
             part.load_state_dict(saved)
+
+
+def _made(recipe: Recipe, parameters: list[Tensor]) -> Any:
+    name, given = recipe.optimizer, {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+    make = OPTIMIZERS[name] if isinstance(name, str) else name
+    is_usual = name in ("adam", "adamw") and recipe.scheduler in (None, "cosine")
+    if is_usual and all(part.is_cpu and part.dtype == torch.float32 for part in parameters):
+        return DirectAdam(parameters, name == "adamw", recipe.lr or 1e-3, recipe.weight_decay)
+    made = make(parameters, **_taken_by("optimizer", make, given))
+    if not isinstance(made, optim.Optimizer):
+        raise TypeError(f"optimizer must make a torch optimiser, but it made {made!r}.")
+    if isinstance(made, optim.LBFGS):
+        raise TypeError("optimizer cannot be LBFGS, which needs many passes for each step.")
+    return made
 
 
 def _taken_by(setting: str, make: Any, given: dict[str, float | None]) -> dict[str, float]:

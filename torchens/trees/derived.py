@@ -1,10 +1,14 @@
 """Columns that trees read beside a table's own: statistics of categories, and oblique mixes."""
 
+import operator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+_CACHED_ROWS = 256
 
 
 class LevelMaps(NamedTuple):
@@ -55,6 +59,8 @@ class LevelMaps(NamedTuple):
         """`x` with the derived columns on its right."""
         if self.source.shape[0] == 0:
             return x
+        if self.terms.shape[1] and self.numbers.shape[0] == self.source.shape[0]:  # Only mixes.
+            return torch.cat([x, self.mix(x)], dim=1)
         codes, gap = x[:, self.source].double(), self.starts.diff() - 1
         known = (codes >= 0) & (codes < gap)
         derived = self.numbers[self.starts[:-1] + torch.where(known, codes, gap).long()]
@@ -67,11 +73,14 @@ class LevelMaps(NamedTuple):
 
     def mix(self, x: Tensor) -> Tensor:
         """Term by term, so that the sum is the same on any device and in any batch."""
-        first, *others = (
-            (x[:, columns] - mixing[:, 0]).mul_(mixing[:, 1])
+        if not torch.compiler.is_compiling() and x.is_cpu and len(x) > _CACHED_ROWS:
+            return torch.cat([self.mix(rows) for rows in x.split(_CACHED_ROWS)])
+        by_column = x.T.double().contiguous()
+        terms = (
+            by_column.index_select(0, columns).sub_(mixing[:, :1]).mul_(mixing[:, 1:])
             for columns, mixing in zip(self.terms.unbind(1), self.mixing.unbind(1), strict=True)
         )
-        return sum(others, first).float()
+        return reduce(operator.iadd, terms).float().T
 
     def columns_read(self, n_columns: int) -> Tensor:
         """For the table's columns and then the derived ones, what each reads: (columns, terms)."""

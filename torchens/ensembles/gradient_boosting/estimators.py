@@ -134,7 +134,7 @@ class GradientBoosting(Ensemble):
         """What each round adds to the raw scores: (rounds, rows), or (rounds, rows, outputs)."""
         if proba:
             raise ValueError("Boosted rounds have no probabilities; see staged_predict_proba.")
-        return like_input(self._call(X, lambda table: self.members_.outputs(table)).squeeze(2), X)
+        return like_input(self._by_member(X, lambda own: own.squeeze(2)), X)
 
     def predict_leaves(self, X: Any) -> Any:
         """A number for the leaf that each row reaches in each tree, as (rows, trees)."""

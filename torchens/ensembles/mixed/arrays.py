@@ -13,13 +13,14 @@ from torchens.core.estimator import Classifier, Estimator, Regressor
 from torchens.core.metrics import top_class
 from torchens.core.model import Array, like_input
 from torchens.data.dataset import Dataset
-from torchens.data.table import Table
+from torchens.data.table import Table, as_tensor
 from torchens.data.targets import read_labels, to_numpy
 from torchens.ensembles.mixed.leaderboard import Leaderboard
 from torchens.ensembles.mixed.stacking import StackingClassifier, StackingRegressor
 from torchens.ensembles.mixed.transforming import side_by_side
 from torchens.ensembles.mixed.voting import VotingClassifier, VotingRegressor
 from torchens.ensembles.ties import with_ties_broken
+from torchens.features.matrix import chunk_cells
 from torchens.monitor.run import Run
 
 
@@ -49,14 +50,17 @@ def vote(
     rule, given = settings.choice("voting", voting, combining.CLASS_RULES), _stacked(predictions)
     if given.ndim == 3:
         outputs, labels = _numbers(given), np.arange(given.shape[2])
-        if rule != "soft":
-            outputs = combining.as_votes(top_class(outputs), len(labels))
+        outputs = outputs if rule == "soft" else top_class(outputs)
     elif rule == "soft":
         raise ValueError("voting='soft' needs probabilities, as (members, rows, classes).")
     else:
         codes, labels = read_labels(given.reshape(-1))
-        outputs = combining.as_votes(codes.view(given.shape), len(labels))
-    shares = torch.as_tensor(average(outputs, weights))
+        outputs = codes.view(given.shape)
+    says = combining.shares_of(weights, len(outputs)).to(outputs.device)
+    if rule == "soft":
+        shares = combining.weighted_mean(outputs, says)
+    else:
+        shares = combining.vote_shares(outputs, says, len(labels))
     if rule == "hard":
         places = torch.arange(len(shares), device=shares.device).double()[:, None]
         rows = Table((places,), (0,), shares.device)
@@ -136,9 +140,8 @@ class _Saved(Estimator):
         self.first_column_ = data.target.new_zeros(1, dtype=torch.int64)
 
     def _outputs(self, table: Table) -> Tensor:
-        return table.dense()[
-            :, self.first_column_ + torch.arange(self._width(), device=table.device)
-        ]
+        own = self.first_column_ + torch.arange(self._width(), device=table.device)
+        return table.map_rows(lambda _, x: x[:, own].double(), chunk_cells(table.device) << 4)
 
 
 class SavedProbabilities(Classifier, _Saved):
@@ -192,6 +195,8 @@ def _stacked(predictions: Any) -> Any:
             "predictions must be (members, rows) or (members, rows, classes), "
             f"but the members' shapes are {sorted(shapes)}."
         )
+    if type(predictions) in (np.ndarray, Tensor):
+        return predictions
     are_tensors = all(isinstance(own, Tensor) for own in each)
     return torch.stack(each) if are_tensors else np.stack(list(map(to_numpy, each)))
 
@@ -202,4 +207,4 @@ def _numbers(predictions: Any) -> Tensor:
         raise TypeError(
             f"predictions must be numbers, but they are {given.dtype}. Labels can vote."
         )
-    return torch.as_tensor(given).double()
+    return (given if isinstance(given, Tensor) else as_tensor(given)).double()

@@ -23,6 +23,7 @@ from torchens.trees.rules import LOW_32, draw, draw_below
 _MOST_CLASSES = 256  # A mixed leaf holds a number for every class, so rarer ones are never filled.
 _NUMBERS_IN_LEAF = 5
 _EXPECTED_GAPS = 0.1
+_CHUNK_ROWS = 1 << 15  # Each forest is called once for a chunk.
 
 
 @dataclass(eq=False, repr=False)
@@ -138,7 +139,10 @@ class ForestImputer(OneToOneFeatureMixin, Transformer, Unlabelled):  # type: ign
             filled[rows, column] = _guesses(forest, _others(x[rows], levels, column))
 
     def _outputs(self, table: Table) -> Tensor:
-        given = table.dense()
+        cells = _CHUNK_ROWS * table.n_columns
+        return table.map_rows(lambda _, x: self._filled(x.double()), cells)
+
+    def _filled(self, given: Tensor) -> Tensor:
         filled = given.clone()
         for (number, column), forest in zip(self._steps(), self.forests_.members, strict=True):
             self._predict_gaps(forest, filled if number else given, column, given, filled)
