@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
-import scipy.stats
+import scipy
 import xgboost
 from sklearn import calibration, ensemble, impute, inspection, linear_model, neighbors, svm, tree
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_selection import SelectFromModel
+from sklearn.model_selection import cross_val_predict
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
@@ -193,15 +194,19 @@ def _combined(split: Split, is_ours: bool, name: str) -> Make:
     chances[:, np.arange(len(y)), y] += rng.random((10, len(y))) ** 4
     chances /= chances.sum(2, keepdims=True)
     labels, side_by_side = chances.argmax(2), np.hstack(chances)
-    top = partial(linear_model.LogisticRegression().fit, side_by_side, y)
+    top = linear_model.LogisticRegression()
+
+    def stacked() -> Any:  # Ours also scores the top out of fold.
+        return cross_val_predict(top, side_by_side, y), top.fit(side_by_side, y)
+
     return {
         "average": (partial(np.average, chances, 0), partial(torchens.average, chances)),
         "diversity": (
             partial(scipy.spatial.distance.pdist, labels, "hamming"),
             partial(analysis.diversity, labels),
         ),
-        "learn_weights": (top, partial(torchens.learn_weights, chances, y)),
-        "stack_predictions": (top, partial(torchens.stack_predictions, chances, y)),
+        "learn_weights": (partial(top.fit, side_by_side, y), partial(torchens.learn_weights, chances, y)),
+        "stack_predictions": (stacked, partial(torchens.stack_predictions, chances, y)),
         "vote": (partial(scipy.stats.mode, labels), partial(torchens.vote, labels)),
     }[name][is_ours]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.stats import norm
 from sklearn import naive_bayes
 from sklearn.datasets import load_wine
@@ -29,6 +30,20 @@ def test_weighted_moments_are_in_the_columns_units(scale):
     theirs = naive_bayes.GaussianNB(var_smoothing=0).fit(X, Y, weights)
     assert_allclose([ours.theta_, ours.var_], [theirs.theta_, theirs.var_])
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-10)
+
+
+def test_many_classes_have_scikit_learns_moments():
+    y, weights = np.arange(len(Y)) % 20, np.random.default_rng(0).lognormal(size=len(Y))
+    ours = GaussianNB(var_smoothing=0).fit(X, y, weights)
+    theirs = naive_bayes.GaussianNB(var_smoothing=0).fit(X, y, weights)
+    assert_allclose([ours.theta_, ours.var_], [theirs.theta_, theirs.var_])
+    assert_allclose(ours.class_count_, theirs.class_count_)
+
+
+def test_a_large_sparse_table_has_scikit_learns_scores_for_its_dense_twin():
+    x = sparse.random_array((len(Y), 6000), density=0.05, rng=0, format="csr")
+    expected = naive_bayes.GaussianNB().fit(x.toarray(), Y).predict_joint_log_proba(x.toarray())
+    assert_allclose(GaussianNB().fit(x, Y).predict_joint_log_proba(x), expected, rtol=1e-6)
 
 
 def test_categories_are_counted_and_an_unseen_one_is_no_evidence():

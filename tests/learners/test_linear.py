@@ -98,6 +98,13 @@ def test_many_classes_are_solved_as_closely():
     assert_allclose(LogisticRegression().fit(X, y).predict_proba(X), expected, atol=1e-3)
 
 
+def test_a_gap_in_a_long_table_still_gets_its_stand_in():
+    model, x = Ridge().fit(X, VALUES[:, 0]), np.tile(X, (50, 1))
+    assert_allclose(model.predict(x), x @ model.coef_ + model.intercept_)
+    x[7, 1], filled = np.nan, np.r_[X[7, 0], X[:, 1].mean(), X[7, 2:]]
+    assert_allclose(model.predict(x)[7], filled @ model.coef_ + model.intercept_)
+
+
 def test_the_penalty_cannot_be_given_twice():
     with pytest.raises(ValueError, match=r"alpha.*when C is set"):
         LogisticRegression(C=2, alpha=2).fit(X, labels(2))

@@ -343,3 +343,14 @@ def test_a_scheduler_can_step_with_each_batch():
 def test_the_default_rate_falls_with_the_width(width, rate):
     model = NeuralClassifier(network(width=width), epochs=1).fit(X, Y)
     assert model.history_["learning_rate"] == pytest.approx([rate])
+
+
+@pytest.mark.parametrize("settings", [{}, {"lr": 0.02, "weight_decay": 0.3}], ids=["usual", "given"])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_named_optimiser_takes_the_steps_of_torchs_own(kind, settings):
+    module = network()
+    named, own = (
+        NeuralClassifier(module, random_state=0, **WHOLE | settings | {"optimizer": optimizer})
+        for optimizer in (kind.__name__.lower(), kind)
+    )
+    assert_allclose(named.fit(X, Y).predict_proba(X), own.fit(X, Y).predict_proba(X), atol=1e-6)

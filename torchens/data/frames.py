@@ -61,7 +61,7 @@ class PandasFrame(Frame):
         return [series for _, series in self.native.items()]
 
     def matrix(self) -> Any:
-        first, *others = self.native.dtypes.tolist()
+        first, *others = {id(dtype): dtype for dtype in self.native.dtypes.tolist()}.values()
         numeric = isinstance(first, np.dtype) and first.kind in "biuf"
         same = numeric and all(isinstance(dtype, np.dtype) and dtype == first for dtype in others)
         return self.native.to_numpy() if same else None
@@ -104,7 +104,7 @@ class PolarsFrame(Frame):
 
     def matrix(self) -> Any:
         first, *others = self.native.dtypes
-        if not self._numpy_holds(first) or any(dtype != first for dtype in others):
+        if not self._numpy_holds(first) or set(map(type, others)) - {type(first)}:
             return None
         # NumPy has no gaps but in floats, and a cast to them could merge large integers.
         exact = first.is_float() or not any(series.has_nulls() for series in self.series)

@@ -50,6 +50,16 @@ def combine_columns(amounts: Tensor, x: Matrix) -> Tensor:
     return as_tensor((x @ amounts.numpy(force=True).T).T).to(amounts.device).contiguous()
 
 
+def row_products(table: Table, amounts: Tensor) -> Tensor:
+    """Each row times a vector, on the CPU and in float64, with no float64 copy of the rows."""
+    from torchens.features import matrix_kernels
+
+    products = np.empty(table.n_rows)
+    for rows, x in table.row_chunks(16 * CHUNK_CELLS):
+        matrix_kernels.row_products(x.numpy(), amounts.contiguous().numpy(), products[rows])
+    return torch.from_numpy(products)
+
+
 def gram(
     x: Tensor, weights: Tensor, shift: Tensor | None = None, beside: Tensor | None = None
 ) -> Tensor:

@@ -60,6 +60,20 @@ def tally_sparse(x: tuple[Array, ...], shares: Array, sums: Array) -> None:
 
 
 @kernel
+def row_products(x: Array, amounts: Array, products: Array) -> None:
+    for row in range(len(x)):
+        products[row] = _product(x, row, amounts)
+
+
+@summing
+def _product(x: Array, row: int, amounts: Array) -> float:
+    total = 0.0
+    for column in range(len(amounts)):
+        total += x[u(row), column] * amounts[column]
+    return total
+
+
+@kernel
 def add_gram(x: Array, shift: Array, beside: Array, roots: Array, tile: Array, sums: Array) -> None:
     """Add the outer products of the rows of `[x - shift, beside] * roots`, below the diagonal.
 

@@ -13,10 +13,13 @@ from torchens.core.estimator import Classifier
 from torchens.core.model import Array, like_input
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
-from torchens.features.matrix import is_readable
+from torchens.features.matrix import as_sparse, combine_columns, is_readable
 from torchens.features.summary import summarise
 from torchens.learners.prepared_model import PreparedModel
 from torchens.monitor.run import Run
+
+_MANY_CLASSES = 16
+_LARGEST = 1e140  # Squares must fit.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -99,6 +102,12 @@ class GaussianNB(Classifier, PreparedModel):
         weights, levels = data.row_weights(), (0,) * x.shape[1]
         counts = weights.new_zeros(data.n_classes, 1)
         moments = weights.new_zeros(3, data.n_classes, len(levels))
+        if data.n_classes > _MANY_CLASSES and isinstance(x, Tensor) and x.is_cpu:
+            from torchens.learners.bayes_kernels import add_moments
+
+            add_moments(*(part.numpy() for part in (x, data.target, weights, moments)))
+            counts[:, 0], (sizes, means, squares) = data.target.bincount(weights, len(counts)), moments
+            return counts, sizes, means, squares / sizes.clamp(min=1e-300)
         for label in range(data.n_classes):
             rows = (data.target == label).nonzero()[:, 0]
             own = weights.index_select(0, rows)
@@ -136,10 +145,16 @@ class GaussianNB(Classifier, PreparedModel):
 
         def score(features: Tensor) -> Tensor:
             numbers, known, flags = self._split(features)
-            numbers = numbers.clamp_(-1e140, 1e140)  # Their squares must fit.
+            numbers = numbers.clamp_(-_LARGEST, _LARGEST)
             scores = numbers @ slopes.T + numbers.square() @ bends.T + flags @ self.flag_scores_.T
             return scores + (levels.sum(1) if known is None else known @ levels.T)
 
+        stored = as_sparse(table) if self.preparation_.is_plain else None
+        if stored is not None and np.abs(stored.data).max(initial=0) < _LARGEST:
+            # Each stored cell changes the score of a row of zeros.
+            own_slopes = slopes - 2 * bends * self.preparation_.stand_ins[0]
+            changes = combine_columns(own_slopes, stored) + combine_columns(bends, stored.power(2))
+            return changes.T + score(slopes.new_zeros(1, table.n_columns)) + self.base_scores_
         return self.preparation_.map_rows(table, score, keep_gaps=True) + self.base_scores_
 
     def _outputs(self, table: Table) -> Tensor:

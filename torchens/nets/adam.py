@@ -20,9 +20,10 @@ class DirectAdam:
     ) -> None:
         self.param_groups: list[dict[str, Any]] = [{"params": parameters, "lr": lr}]
         self._decay = 0.01 * is_decoupled if weight_decay is None else weight_decay
-        self._kernel = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+        self._kernel: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
         self._state: list[tuple[Tensor, ...]] = [
-            (torch.zeros_like(part), torch.zeros_like(part), part.new_zeros(())) for part in parameters
+            (torch.zeros_like(part), torch.zeros_like(part), part.new_zeros(()))
+            for part in parameters
         ]
 
     @torch.no_grad()

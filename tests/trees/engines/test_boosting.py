@@ -73,6 +73,7 @@ def test_threads_and_sparse_input_change_nothing(monkeypatch, case, as_sparse):
 
 def test_engines_agree_on_a_wide_sparse_table():
     X = sparse.random_array((300, 400), density=0.05, rng=0).toarray()
+    X[:, 50::3] = 0
     X[:, ::2] *= -1
     settings = {"as_sparse": True, "categorical_features": None}
     with use_engine("tensor"):

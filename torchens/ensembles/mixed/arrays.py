@@ -85,6 +85,7 @@ def learn_weights(
     """
     kinds = VotingClassifier, VotingRegressor
     own = {"weights": "learn", "prefit": True, "metric": metric, "random_state": 0}
+    own["cv"] = []  # Nothing reads the leaderboard, for which they would be learned again by fold.
     return _fit_to_saved(kinds, predictions, y, sample_weight, None, own).weights_
 
 

@@ -106,8 +106,8 @@ class _Classes:
         weights, self.n_rows = row_shares(data)
         self.weights, labels = weights.numpy(force=True), data.target.numpy(force=True)
         self.outputs = outputs.mT.contiguous().numpy(force=True)  # Rows run fastest.
-        self.truth = labels, np.arange(len(labels))
-        self.given = self.outputs[:, *self.truth]
+        self.truth = labels * len(labels) + np.arange(len(labels))  # Among a member's cells.
+        self.given = self.outputs.reshape(len(outputs), -1).take(self.truth, 1)
         counts = np.bincount(labels, self.weights * self.n_rows, data.n_classes)
         self.log_prior = scipy.special.log_softmax(np.log(counts + 0.5))
         self.precisions = np.array([1, 1 / 25, *[4] * data.n_classes])
@@ -121,13 +121,16 @@ class _Classes:
         offsets, slope, floor = self._calibration(rest)
         mean = np.einsum("m,mcr", shares, self.outputs) + floor
         logs = np.log(mean)
-        log_chances = scipy.special.log_softmax(slope * logs + offsets[:, None], 0)
-        by_logits = np.exp(log_chances) * self.weights
-        by_logits[self.truth] -= self.weights
+        logits = slope * logs + offsets[:, None]
+        logits -= logits.max(0)
+        by_logits = np.exp(logits)
+        totals = by_logits.sum(0)
+        by_logits *= self.weights / totals
+        by_logits.reshape(-1)[self.truth] -= self.weights
         by_offsets, by_mean = by_logits.sum(1), slope * by_logits / mean
         by_slope = np.einsum("cr,cr", by_logits, logs) - by_offsets @ self.log_prior
         return (
-            -(self.weights * log_chances[self.truth]).sum(),
+            (self.weights * (np.log(totals) - logits.take(self.truth))).sum(),
             np.einsum("mcr,cr", self.outputs, by_mean),
             np.r_[slope * by_slope, floor * by_mean.sum(), by_offsets],
         )

@@ -111,7 +111,9 @@ class Team(Ensemble):
         """Each member's labels or values, (members, rows); or (members, rows, classes)."""
         if proba or not isinstance(self, Classifier):
             return super().predict_members(X, proba)
-        return self._labels_for(self._by_rows(X, lambda table: self._codes(table).T).T, self.classes_, X)
+        return self._labels_for(
+            self._by_rows(X, lambda table: self._codes(table).T).T, self.classes_, X
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         for name, member in self._named():

@@ -36,7 +36,7 @@ G_SCALE, H_SCALE, L2, SMOOTHING = range(4)  # Columns of Space.units.
 
 
 class Plan(NamedTuple):
-    features: Array  # (features,): group after group
+    features: Array  # (features,): group after group, without those that are all zeros
     first_cell: Array  # (features + 1,) uint32, in that order; a feature's last cell is for gaps
     common_cell: Array  # (features,), in that order; -1 in a dense group
     groups: Array  # (groups, 3): first and end in `features`; its row of `row_starts`, or -1
@@ -83,7 +83,9 @@ def make_plan(bins: Any, least_groups: int) -> Plan:
     is_worth_it = not is_stored.all() or (1 - 2 * listed[is_rare]).sum() > _LIST_COST
     is_sparse = ~is_stored | (is_rare & is_worth_it)
 
-    dense, others = np.flatnonzero(~is_sparse), np.flatnonzero(is_sparse)
+    is_empty = ~is_stored & (listed == 0) & (not ranks.shares_rows())  # As most hashed ones are.
+    is_empty[:1] = False  # There must be a group.
+    dense, others = np.flatnonzero(~is_sparse), np.flatnonzero(is_sparse & ~is_empty)
     features = np.concatenate([dense, others])
     first_cell = np.concatenate([[0], np.cumsum(n_cells[features])])
     work = np.array([len(dense), 2 * listed[others].sum() + _LIST_COST * bool(len(others))])
@@ -104,7 +106,7 @@ def make_plan(bins: Any, least_groups: int) -> Plan:
     common_cell = np.where(is_sparse, np.minimum(common, bins.n_bins), -1)[features]
     return Plan(
         *(features, first_cell.astype(np.uint32), common_cell, np.array(groups), by_row),
-        np.full(len(features), -1, np.int64),
+        np.full(len(n_cells), -1, np.int64),
         np.array(row_starts, np.int64).reshape(-1, n_rows + 1),
         np.concatenate(row_cells),
     )

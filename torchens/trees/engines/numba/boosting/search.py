@@ -53,13 +53,17 @@ def search_group(
     shift = rules.draw_below(key, newton.SHIFT_STREAM, n_features)
     is_random = space.job[own, IS_RANDOM]
     n_outputs, end = state.values.shape[3], plan.groups[group, 1]
+    word, least = least_size(state, space.units[own])
     found[FEATURE], found[SCORE], n_cuts, n_lines = -1, 0, 0, 0
     for place in range(plan.groups[group, 0], end):
         feature = plan.features[u(place)]
         turn = feature + shift - n_features * (feature + shift >= n_features)
-        if order[u(turn)] < rule.max_features and _may_join(
-            rule.groups, feature, space.joinable[own, node]
-        ):
+        is_drawn = order[u(turn)] < rule.max_features
+        common = plan.common_cell[u(place)]
+        if common >= 0:  # In most nodes, too few rows are outside that cell to make a leaf.
+            outside = total[word] - cells[u((plan.first_cell[u(place)] + common) * width + word)]
+            is_drawn &= (outside & LOW_32) >= least
+        if is_drawn and _may_join(rule.groups, feature, space.joinable[own, node]):
             mine = cells[plan.first_cell[u(place)] * width : plan.first_cell[u(place + 1)] * width]
             n_bins, draw_key = bins.n_bins[u(feature)], key if is_random else -1
             if bins.is_subset[u(feature)]:
