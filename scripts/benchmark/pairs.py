@@ -205,7 +205,10 @@ def _combined(split: Split, is_ours: bool, name: str) -> Make:
             partial(scipy.spatial.distance.pdist, labels, "hamming"),
             partial(analysis.diversity, labels),
         ),
-        "learn_weights": (partial(top.fit, side_by_side, y), partial(torchens.learn_weights, chances, y)),
+        "learn_weights": (
+            partial(top.fit, side_by_side, y),
+            partial(torchens.learn_weights, chances, y),
+        ),
         "stack_predictions": (stacked, partial(torchens.stack_predictions, chances, y)),
         "vote": (partial(scipy.stats.mode, labels), partial(torchens.vote, labels)),
     }[name][is_ours]

@@ -345,7 +345,9 @@ def test_the_default_rate_falls_with_the_width(width, rate):
     assert model.history_["learning_rate"] == pytest.approx([rate])
 
 
-@pytest.mark.parametrize("settings", [{}, {"lr": 0.02, "weight_decay": 0.3}], ids=["usual", "given"])
+@pytest.mark.parametrize(
+    "settings", [{"lr": 0.02}, {"lr": 0.02, "weight_decay": 0.3}], ids=["usual", "given"]
+)
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_a_named_optimiser_takes_the_steps_of_torchs_own(kind, settings):
     module = network()

@@ -106,7 +106,10 @@ class GaussianNB(Classifier, PreparedModel):
             from torchens.learners.bayes_kernels import add_moments
 
             add_moments(*(part.numpy() for part in (x, data.target, weights, moments)))
-            counts[:, 0], (sizes, means, squares) = data.target.bincount(weights, len(counts)), moments
+            counts[:, 0], (sizes, means, squares) = (
+                data.target.bincount(weights, len(counts)),
+                moments,
+            )
             return counts, sizes, means, squares / sizes.clamp(min=1e-300)
         for label in range(data.n_classes):
             rows = (data.target == label).nonzero()[:, 0]

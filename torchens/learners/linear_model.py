@@ -16,7 +16,14 @@ from torchens.core.estimator import Deciding
 from torchens.core.model import Array
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
-from torchens.features.matrix import CHUNK_CELLS, Matrix, combine_columns, is_readable, row_products, stays_sparse
+from torchens.features.matrix import (
+    CHUNK_CELLS,
+    Matrix,
+    combine_columns,
+    is_readable,
+    row_products,
+    stays_sparse,
+)
 from torchens.features.preparation import is_ordinary
 from torchens.learners.convex import descend
 from torchens.learners.linear_losses import Loss
@@ -79,7 +86,9 @@ class LinearModel(PreparedModel):
         coefficients, intercepts = self.solution_[:, :-1], self.solution_[:, -1]
         if stays_sparse(table):
             return combine_columns(coefficients, self.preparation_.matrix(table)).T + intercepts
-        is_simple = self.preparation_.is_plain and len(intercepts) == 1 and not table.keeps_gradients
+        is_simple = (
+            self.preparation_.is_plain and len(intercepts) == 1 and not table.keeps_gradients
+        )
         if is_simple and is_readable(table.device) and table.n_rows * table.n_columns > CHUNK_CELLS:
             scores = row_products(table, coefficients[0])[:, None]
             if math.isfinite(scores.sum()):  # Otherwise some cell needs a stand-in.

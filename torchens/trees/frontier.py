@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchens.data.table import CPU
 from torchens.trees.layout import FEATURE, GAIN, LOW
 from torchens.trees.rules import draw
 
@@ -67,7 +68,7 @@ def _grow_best_first(
 def feature_orders(seed: int, n_features: int, device: torch.device) -> Tensor:
     """Shuffles of the features. A node draws its features by reading one, from a random place."""
     n_orders = max(16, _ORDER_CELLS // n_features)
-    cells = torch.arange(n_orders * n_features, device=device).view(n_orders, -1)
+    cells = torch.arange(n_orders * n_features, device=CPU).view(n_orders, -1)
     keys = draw(draw(seed, _ORDER_STREAM), cells) << 31 | cells[0]  # Equal draws keep their order.
-    ordered = torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort(1).values
-    return (ordered & (1 << 31) - 1).int()
+    ordered = torch.from_numpy(np.sort(keys.numpy()))  # NumPy's is many times torch's speed.
+    return (ordered & (1 << 31) - 1).int().to(device)
