@@ -22,6 +22,7 @@ from torchens.members.copying import unfitted, unlogged
 from torchens.members.decoding import Decoding
 from torchens.members.fitted import Foreign, Members, ModuleMembers, TreeMembers, rows_for_foreign
 from torchens.monitor.splitting import reads_groups
+from torchens.trees.booster import has_whole_weights
 from torchens.trees.engines import engine_for
 from torchens.trees.layout import Trees
 from torchens.trees.packed import answers_of, join, window
@@ -116,7 +117,7 @@ class LoopTraining:
         """A member of a bag, for counts or weights that may be zero."""
         rows = weights.nonzero()[:, 0]
         weights = weights[rows]
-        if weights.is_floating_point():
+        if weights.is_floating_point() and not (self.takes_weights and has_whole_weights(weights)):
             if (weights == weights[0]).all():
                 weights = torch.ones_like(rows)
             elif self.takes_weights:
