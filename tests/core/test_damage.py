@@ -1,11 +1,13 @@
 """Damage to any part of any model's file is found as it is loaded."""
 
 import json
+import random
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.core.edits import edits
 from tests.core.test_saving import read, write
 from tests.zoo import FRAME, MAKERS, answer, fitted, tiny_network
 from torchens import load
@@ -67,12 +69,52 @@ def test_an_overstated_depth_makes_no_endless_walk(tmp_path):
     assert (answer(load(path), FRAME) == answer(fitted("tree").cpu(), FRAME)).all()
 
 
-def test_one_changed_bit_is_refused(tmp_path):
-    path, header, tensors = saved("boosting", tmp_path)
-    tensors["members_.packed.values"].view(torch.int64)[0, 0] ^= 1
+@pytest.mark.parametrize("name", [name for name in MAKERS if name not in ("network", "deep")])
+def test_an_edit_under_a_matching_checksum_is_refused_or_leaves_a_model_that_answers(
+    name, tmp_path
+):
+    path, header, tensors = saved(name, tmp_path)
+    possible = [pair for pair in edits(header, tensors) if "'schema'" not in pair[0]]
+    for label, edit in random.Random(0).sample(possible, 6):
+        write(path, *edit())
+        try:
+            model = load(path)
+        except ValueError as error:
+            assert str(error).startswith("Cannot load"), label  # noqa: PT017
+        else:
+            assert len(answer(model, FRAME[:9])) == 9, label
+
+
+def test_a_changed_bit_or_a_cut_anywhere_is_refused(tmp_path):
+    path, rng = saved("boosting", tmp_path)[0], random.Random(0)
+    whole = path.read_bytes()
+    for place in rng.sample(range(len(whole)), 150):
+        flipped = bytearray(whole)
+        flipped[place] ^= 1 << rng.randrange(8)
+        for damaged in flipped, whole[:place]:
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match="Cannot load"):
+                load(path)
+
+
+def test_a_file_without_its_checksum_is_refused(tmp_path):
+    path, header, tensors = saved("tree", tmp_path)
     save_file(tensors, path, {"torchens": json.dumps(header)})
     with pytest.raises(ValueError, match="checksum"):
         load(path)
+
+
+def test_a_file_cannot_ask_for_a_vast_array(tmp_path):
+    path, header, tensors = saved("tree", tmp_path)
+
+    def with_labels_of(dtype):
+        labels = {"array": [["ash", "elm", "oak"], dtype]}
+        write(path, header, with_state(tensors, "_extra_state", "classes_", labels))
+        return load(path)
+
+    assert with_labels_of("<U50000000").classes_.nbytes == 3 * 3 * 4
+    with pytest.raises(ValueError, match="unknown type"):
+        with_labels_of("(3000,3000)f8")
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1}', "[" * 10**5], ids=len)

@@ -16,6 +16,7 @@ from torchens.data.schema import Schema
 from torchens.data.values import value_from_json, value_to_json
 
 _CLASSES: dict[str, type] = {}
+_WIDEST_ITEM = 1024
 
 
 def register(cls: type) -> None:
@@ -73,7 +74,7 @@ def rebuild(item: Any) -> Any:
         case list():
             return [rebuild(part) for part in item]
         case {"array": [items, dtype]}:
-            return np.array(rebuild(items), dtype)
+            return np.array(rebuild(items), _plain_dtype(dtype))
         case {"float": text}:
             return float(text)
         case {"tuple": items}:
@@ -97,3 +98,11 @@ def rebuild(item: Any) -> Any:
         case dict():
             raise ValueError(f"its description has an entry of unknown kind {sorted(item)!r}")
     return item
+
+
+def _plain_dtype(name: str) -> np.dtype[Any]:
+    """So that a few bytes of a file cannot ask for gigabytes. Text is as wide as it needs to be."""
+    dtype = np.dtype(name)
+    if dtype.kind == "V":
+        raise ValueError(f"it has an array of the unknown type {name!r}")
+    return np.dtype(dtype.kind) if dtype.itemsize > _WIDEST_ITEM else dtype

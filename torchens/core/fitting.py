@@ -21,6 +21,7 @@ from torchens.core import docstrings, settings, threads
 from torchens.core.component import Component
 from torchens.core.joint_fit import check_data, check_models
 from torchens.core.other_names import refuse_unknown
+from torchens.data import limits
 from torchens.data.agreement import as_shared, shared_classes, shared_schema
 from torchens.data.containers import keep_on_disk, read_from_disk
 from torchens.data.dataset import Dataset, read_dataset
@@ -156,11 +157,13 @@ class Fitting(BaseEstimator, Component):  # type: ignore[misc]
                 with ranks.together():
                     data = self._read(X, y, sample_weight, like)
                 data = as_shared(data)
+                limits.check_rows(ranks.total(data.table.n_rows))
             device = self._choose_device(X, data.table)
             with ranks.together():
                 data = (data if groups is None else data.with_groups(groups)).to(device)
                 held = None if eval_set is None else self._read_eval_set(eval_set, data, device)
             check_data(data, held)
+            stack.enter_context(limits.explaining_lack_of_memory(_job(self, data)))
             with threads.using(None if device == CPU else 1):  # One thread feeds a GPU.
                 self.fit_dataset(data, held, callbacks)
         return self
@@ -221,9 +224,10 @@ class Fitting(BaseEstimator, Component):  # type: ignore[misc]
             settings.refuse("verbose", self.verbose, "'auto', True or False")
 
     def _threads(self) -> Any:
-        if not (self.n_jobs is None or (settings.is_whole(self.n_jobs) and self.n_jobs != 0)):
-            settings.refuse("n_jobs", self.n_jobs, "None, a number of threads, or -1 for all cores")
-        return threads.using(self.n_jobs)
+        n_jobs, most = self.n_jobs, limits.MOST_THREADS
+        if not (n_jobs is None or (settings.is_whole(n_jobs) and 0 != n_jobs <= most)):
+            settings.refuse("n_jobs", n_jobs, f"None, up to {most:,} threads, or -1 for all cores")
+        return threads.using(n_jobs)
 
     def _choose_device(self, X: Any, table: Table) -> torch.device:
         if self.device != "auto":
@@ -247,6 +251,12 @@ class Fitting(BaseEstimator, Component):  # type: ignore[misc]
 
 
 type _Like = tuple[Schema, np.ndarray | None, int | None]  # With classes, or a target's width.
+
+
+def _job(model: Fitting, data: Dataset) -> str:
+    sizes = f"{data.table.n_rows:,} rows and {data.table.n_columns:,} columns"
+    classes = f" in {data.n_classes:,} classes" if data.n_classes else ""
+    return f"this {type(model).__name__} on {sizes}{classes}"
 
 
 def _is_xy(part: tuple[Any, ...]) -> bool:

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from torchens.data.limits import MOST_MEMBERS
+
 
 def refuse(name: str, value: object, expected: str) -> NoReturn:
     raise ValueError(f"{name} must be {expected}, but it is {value!r}.")
@@ -26,6 +28,10 @@ def whole(name: str, value: Any, least: int, most: int = 2**30) -> int:
     if not (is_whole(value) and least <= value <= most):
         refuse(name, value, f"a whole number from {least} to {most:,}")
     return int(value)
+
+
+def n_estimators(value: Any, least: int = 1) -> int:
+    return whole("n_estimators", value, least, MOST_MEMBERS)
 
 
 def number(name: str, value: Any, least: float, most: float, above: bool = False) -> float:

@@ -20,6 +20,8 @@ import joblib
 import torch
 from threadpoolctl import ThreadpoolController
 
+from torchens.data.limits import MOST_THREADS
+
 _count: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
@@ -110,7 +112,7 @@ def _divide(n_items: int, parts: int) -> list[slice]:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1024, "torchens")  # Threads start only as they are needed.
+    return ThreadPoolExecutor(MOST_THREADS, "torchens")  # Threads start only as they are needed.
 
 
 @cache

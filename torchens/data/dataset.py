@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchens.data import limits
 from torchens.data.containers import materialize, open_source, read_from_disk, split_off, take_rows
 from torchens.data.inference import infer_schema
 from torchens.data.samples import Samples, is_loader, open_samples
@@ -110,6 +111,10 @@ def read_dataset(
         X, y = split_off(X, y, "y")
     if isinstance(sample_weight, str):
         X, sample_weight = split_off(X, sample_weight, "sample_weight")
+    for check, size in zip(
+        (limits.check_rows, limits.check_columns), getattr(X, "shape", ()), strict=False
+    ):
+        check(size)
     source = _source(X)
     n_given = len(X) if isinstance(X, Stored) else source.n_rows
     if classification is None:
@@ -128,7 +133,10 @@ def read_dataset(
         weights = moderated(weights)
 
     if classification:
+        are_new = classes is None
         target, classes = read_labels(y, classes, unseen_ok=unseen_labels_ok)
+        if are_new:
+            limits.check_classes(classes, len(target))
     else:
         target, classes = torch.from_numpy(y) if classification is None else read_values(y), None
     if schema is None:

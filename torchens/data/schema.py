@@ -190,4 +190,8 @@ def _column_from_json(saved: dict[str, Any]) -> Column:
     if saved["kind"] not in get_args(Kind.__value__):
         raise ValueError(f"it has a column of the unknown kind {saved['kind']!r}")
     categories = tuple(_unless_text(value_from_json, saved.get("categories", ())))
-    return Column(saved["name"], saved["kind"], categories, saved.get("origin", 0))
+    name, origin = saved["name"], saved.get("origin", 0)
+    are_values = {list, type(None)}.isdisjoint(map(type, categories))
+    if not (isinstance(name, str) and isinstance(origin, int) and are_values):
+        raise ValueError(f"it is damaged in the description of its column {name!r}")
+    return Column(name, saved["kind"], categories, origin)

@@ -26,6 +26,9 @@ class Ballot(EnsembleClassifier):
         """A member cannot abstain."""
         return top_class(self._scores(table)[:, : self.n_classes_])
 
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        return isinstance(self.seed_, int) and super().suits(n_columns, n_outputs)
+
     def _rule(self) -> str:
         return settings.choice("voting", self.voting, combining.CLASS_RULES)
 

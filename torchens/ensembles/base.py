@@ -181,7 +181,7 @@ class Ensemble(Estimator):
     def _new_members(self, n_estimators: object) -> range:
         """The places that this fit is to fill."""
         present = self.members_.size if hasattr(self, "members_") else 0
-        wanted = settings.whole("n_estimators", n_estimators, 1)
+        wanted = settings.n_estimators(n_estimators)
         if wanted < present:
             settings.refuse("n_estimators", wanted, f"at least {present} for this warm_start")
         return range(present, wanted)

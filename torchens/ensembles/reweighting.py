@@ -10,6 +10,7 @@ from torch import Tensor
 from torchens import ranks
 from torchens.core.metrics import root_mean_square, top_class
 from torchens.data.dataset import Dataset
+from torchens.data.limits import check_room_for_scores
 from torchens.ensembles.staging import RunningMedian
 
 R2_LOSSES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -151,6 +152,7 @@ class ValueReweighting(Reweighting):
 
 
 def no_votes(data: Dataset) -> Tensor:
+    check_room_for_scores(len(data.target), data.n_classes, 8, data.target.device)
     return data.target.new_zeros(len(data.target), data.n_classes, dtype=torch.float64)
 
 

@@ -15,6 +15,7 @@ from torchens.core.class_weights import with_class_weights
 from torchens.core.estimator import Deciding
 from torchens.core.model import Array
 from torchens.data.dataset import Dataset
+from torchens.data.limits import check_room_for_scores
 from torchens.data.table import Table
 from torchens.features.matrix import (
     CHUNK_CELLS,
@@ -131,6 +132,7 @@ class LinearClassifier(Deciding, LinearModel):
         raise NotImplementedError
 
     def _learn(self, table: Table, data: Dataset, run: Run) -> None:
+        check_room_for_scores(table.n_rows, data.n_classes, 8, table.device)
         weights = with_class_weights(data, self.class_weight).row_weights()
         present = data.target.bincount(minlength=data.n_classes).nonzero()[:, 0]
         solution = weights.new_zeros(data.n_classes, self.preparation_.width + 1)

@@ -20,6 +20,7 @@ class ClassShares(Classifier):
 
     @property
     def feature_importances_(self) -> Any:
+        """Zero for every column."""
         return np.zeros(self.n_features_in_)
 
     def suits(self, n_columns: int, n_outputs: int) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchens import ranks
 from torchens.data.dataset import Dataset
+from torchens.data.limits import check_room_for_scores
 from torchens.data.memory import return_freed_memory
 from torchens.data.table import CPU
 from torchens.trees.binning import BinnedTable
@@ -21,6 +22,7 @@ from torchens.trees.trainer import TreeRows
 
 _SLOT_NODES = 1 << 15  # Rounds are packed together once they could have this many nodes.
 _MAX_REPEATS = 1 << 24
+_SCORE_BYTES = 16  # A raw score, a gradient and a Hessian.
 
 
 class Objective(NamedTuple):
@@ -48,6 +50,7 @@ class BoostingRows(TreeRows):
 
         Only the weighted rows of `known`, if it is given, lend their labels to statistics.
         """
+        check_room_for_scores(data.table.n_rows, shape[1], _SCORE_BYTES, data.table.device)
         super().__init__(known or data, seed, oblique)
         may_thin = self.table.device == CPU and not ranks.shares_rows()  # Ranks need one layout.
         table = sparse_where_thin(self.table) if may_thin else self.table

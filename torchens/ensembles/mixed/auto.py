@@ -85,6 +85,7 @@ class _AutoEnsemble(NamedTeam):
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         start, limit = vars(self).get("_start", team.clock()), self._limit()
         named, plan = self._checked(data), self._plan(data)
+        self._check_room(data, 1)
         generosity = 1 if limit == math.inf else max(1, limit / _USUAL_SECONDS)
         candidates = [Candidate(*pair) for pair in named] or portfolio(data, generosity)
         end = start + 0.98 * limit

@@ -47,6 +47,10 @@ class CalibratedClassifier(EnsembleClassifier, Ready):
         """The fitted classifier, before calibration."""
         return self.estimators_[0]
 
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        is_number = isinstance(self.threshold_, float) and n_outputs == 2
+        return (is_number or self.threshold_ is None) and super().suits(n_columns, n_outputs)
+
     def _named(self) -> Named:
         is_default = self.estimator is None and not self._is_prefit()
         return [("estimator", GradientBoostingClassifier() if is_default else self.estimator)]

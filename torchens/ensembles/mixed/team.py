@@ -21,6 +21,7 @@ from torchens.core.estimator import Classifier
 from torchens.core.metrics import eval_metrics, fetched
 from torchens.core.model import Array
 from torchens.data.dataset import Dataset
+from torchens.data.limits import check_room_for_scores
 from torchens.data.table import CPU, Table
 from torchens.ensembles.base import Ensemble
 from torchens.ensembles.mixed.holding_out import N_FOLDS, HeldOut, check_cv
@@ -174,6 +175,8 @@ class Team(Ensemble):
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         named, plan, entries = self._checked(data), self._plan(data), []
+        if plan.is_scored is not None:
+            self._check_room(data, len(named))
         run.expect(len(named))
         for entry in self._entries(named, data, plan):
             entries.append(entry)
@@ -184,6 +187,10 @@ class Team(Ensemble):
         for name in ("combiner_", "standings_"):  # Each rank's rounding and clock are its own.
             setattr(self, name, ranks.agreed(getattr(self, name)))
         self._report(run, validation)
+
+    def _check_room(self, data: Dataset, n_members: int) -> None:
+        """Members' held-out predictions are held apart, and stacked twice."""
+        check_room_for_scores(len(data.target), self._width(), 24 * n_members, data.target.device)
 
     def _entries(self, named: Named, data: Dataset, plan: HeldOut) -> Iterable[Entry]:
         """Ranks take whole members if there are enough, and otherwise each member's folds."""

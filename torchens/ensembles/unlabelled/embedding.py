@@ -43,7 +43,7 @@ class _Map(Unlabelled):
 
     def _fit_map(self, data: Dataset, run: Run, n_components: int) -> Dataset:
         """Grow random trees whose leaves hold coordinates. Returns the rows that they are from."""
-        places = range(settings.whole("n_estimators", self.n_estimators, 1))
+        places = range(settings.n_estimators(self.n_estimators))
         max_depth, n_rows = settings.whole("max_depth", self.max_depth, 1), data.table.n_rows
         if (most := settings.count_or_share("max_samples", self.max_samples, n_rows)) < n_rows:
             key = torch.tensor([self.seed_], device=data.table.device)

@@ -104,7 +104,7 @@ class ForestImputer(OneToOneFeatureMixin, Transformer, Unlabelled):  # type: ign
 
     def _check_settings(self, table: Table) -> int:
         """Returns `max_iter`. The forests' own settings are checked even if none is needed."""
-        settings.whole("n_estimators", self.n_estimators, 1)
+        settings.n_estimators(self.n_estimators)
         settings.flag("skip_complete", self.skip_complete)
         features_per_split(self.max_features, max(1, table.n_columns - 1))
         if self.max_depth is not None:

@@ -75,6 +75,9 @@ class IsolationForest(OutlierMixin, Unlabelled):  # type: ignore[misc]
         """-1 for an anomaly, and 1 for any other row."""
         return like_input(torch.where(self._by_rows(X, self._outputs) < self.offset_, -1, 1), X)
 
+    def suits(self, n_columns: int, n_outputs: int) -> bool:
+        return isinstance(self.offset_, float)
+
     def _estimator_at(self, index: int) -> "IsolationForest":
         tree = clone(self).set_params(n_estimators=1)
         own = {"history_": {}, "trees_": self.trees_.select(slice(index, index + 1))}
@@ -84,7 +87,7 @@ class IsolationForest(OutlierMixin, Unlabelled):  # type: ignore[misc]
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         earlier: PackedTrees | None = getattr(self, "trees_", None)
         present = 0 if earlier is None else earlier.trees.n_trees
-        places = range(present, settings.whole("n_estimators", self.n_estimators, max(1, present)))
+        places = range(present, settings.n_estimators(self.n_estimators, max(1, present)))
         n_samples, contamination = self._n_samples(data.table.n_rows), self._contamination()
         n_features = features_per_split(self.max_features, data.table.n_columns)
         bootstrap = settings.flag("bootstrap", self.bootstrap)

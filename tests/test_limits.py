@@ -1,0 +1,119 @@
+"""A job beyond the limits is refused at once, and one within them is not."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import torchens as te
+from tests.supervised import PUBLIC
+from torchens.core.estimator import Classifier
+from torchens.data import limits
+
+_RNG = np.random.default_rng(0)
+X = _RNG.normal(size=(6000, 2))
+CLASSES = [cls for cls in PUBLIC if isinstance(cls, type)]
+PRICES = np.exp(7 + X[:, 0] / 2).round().astype(int)
+CODES = np.arange(6000) % 1500
+
+
+def named(cls):
+    return cls.__name__
+
+
+@pytest.mark.parametrize("cls", [c for c in CLASSES if issubclass(c, Classifier)], ids=named)
+def test_every_classifier_refuses_amounts(cls):
+    for y in X[:, 0], PRICES:
+        with pytest.raises(ValueError, match="Use a regressor"):
+            cls().fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("y", "cause"),
+    [
+        (PRICES.astype(np.float32), "amounts"),
+        (pd.Series(PRICES, dtype="Int64"), "amounts"),
+        (PRICES.astype(object), "amounts"),
+        (-PRICES, "amounts"),
+        (PRICES[:200], "amounts"),
+        (np.arange(6000), "identifier"),
+        (np.char.add("customer ", np.arange(6000).astype(str)), "identifier"),
+    ],
+    ids=["float", "nullable", "object", "negative", "few rows", "row number", "text"],
+)
+def test_amounts_and_identifiers_are_no_classes(y, cause):
+    with pytest.raises(ValueError, match=f"{len(set(y)):,} different values.*{cause}"):
+        te.GaussianNB().fit(X[: len(y)], y)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [CODES, CODES + 1, (7 * CODES).astype(str), 1000 + 7 * (CODES % 300), CODES[:500].astype(str)],
+    ids=["codes", "codes from 1", "text", "hundreds of numbers", "one row each"],
+)
+def test_many_true_classes_are_learned(y):
+    rows = X[: len(y)]
+    assert te.KNeighborsClassifier(1).fit(rows, y).score(rows, y) == 1
+
+
+def test_too_many_classes_are_refused():
+    with pytest.raises(ValueError, match="at most 100,000 classes"):
+        limits.check_classes(np.arange(100_001), 10**7)
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (np.broadcast_to(0.0, (2**31, 2)), "2,147,483,648 rows"),
+        (sparse.coo_array((2**31, 2)), "2,147,483,648 rows"),
+        (sparse.csr_array((2, 2**31)), "2,147,483,648 columns"),
+    ],
+    ids=["rows", "sparse rows", "columns"],
+)
+def test_a_table_that_is_too_large_is_refused_unread(table, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*at most"):
+        te.IsolationForest().fit(table)
+
+
+@pytest.mark.parametrize("cls", [c for c in CLASSES if hasattr(c(), "n_estimators")], ids=named)
+def test_too_many_members_are_refused(cls):
+    with pytest.raises(ValueError, match=r"n_estimators.*1,000,000"):
+        cls(n_estimators=10**9).fit(X[:20], CODES[:20] % 2)
+
+
+def test_too_many_threads_are_refused():
+    with pytest.raises(ValueError, match=r"n_jobs.*1,024"):
+        te.GaussianNB(n_jobs=1025).fit(X, CODES % 2)
+
+
+@pytest.mark.cpu_only("It is the host's memory that the system grants without having it.")
+@pytest.mark.parametrize(
+    "cls",
+    [
+        te.GradientBoostingClassifier,
+        te.AdaBoostClassifier,
+        te.LogisticRegression,
+        te.StackingClassifier,
+        te.AutoEnsembleClassifier,
+    ],
+    ids=named,
+)
+def test_scores_that_cannot_fit_in_memory_are_refused(cls, monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda: 10**7)
+    with pytest.raises(MemoryError, match="6,000 rows in 1,500 classes"):
+        cls().fit(X, CODES)
+
+
+@pytest.mark.cpu_only("It is the host's memory that the system grants without having it.")
+def test_bins_that_cannot_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda: 10**7)
+    with pytest.raises(MemoryError, match="6,000 rows and 6,000 columns"):
+        te.RandomForestClassifier().fit(sparse.eye_array(6000), CODES % 2)
+
+
+@pytest.mark.cpu_only("A card has its own error.")
+def test_an_allocation_that_fails_names_the_job():
+    model = te.MLPClassifier(hidden_layer_sizes=2**30, n_heads=2**20)  # Beyond any address space.
+    with pytest.raises(MemoryError, match="MLPClassifier on 20 rows and 2 columns in 2 classes"):
+        model.fit(X[:20], CODES[:20] % 2)
+    assert not hasattr(model, "classes_")
