@@ -108,7 +108,8 @@ class Loop:
             for trainee in members:
                 trainee.n_epochs += 1
                 if ranks.mode() and (own := list(trainee.module.buffers())):
-                    torch._foreach_copy_(own, ranks.agreed(own))  # Batch norms saw other rows.
+                    for buffer, first in zip(own, ranks.agreed(own), strict=True):
+                        buffer.copy_(first)  # Batch norms saw other rows.
             means = _checked_means(ranks.total(torch.stack(losses)).cpu() / ranks.size(), members)
             for trainee in members:
                 self.curves.observe(trainee)

@@ -23,7 +23,10 @@ from torchens.nets.head import Head
 _TABLE_ROWS = 1024
 _PREFIT_ROWS = 64
 _LARGE_WORK = 1 << 24  # Weights times rows, from which threads gain more than they cost.
-_CONVOLUTIONS = nn.modules.conv._ConvNd
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 class Network(Component):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from torchens import ranks
 from torchens.core.offload import visiting
@@ -108,9 +109,8 @@ class Stack:
         if self._averaged and (index + 1) % min(_AVERAGE_STEPS, self.recipe.n_steps) == 0:
             # At first the mean forgets faster, or it would be mostly the starting weights.
             decay = min(self.recipe.averaging, (index + 1) / (index + 10))
-            share = 1 - decay ** min(_AVERAGE_STEPS, self.recipe.n_steps)
-            with torch.no_grad():
-                torch._foreach_lerp_(self._averaged, list(self.tensors.values()), share)
+            update = get_ema_multi_avg_fn(decay ** min(_AVERAGE_STEPS, self.recipe.n_steps))
+            update(self._averaged, list(self.tensors.values()), None)
 
     @contextmanager
     def visiting(self) -> Iterator[None]:

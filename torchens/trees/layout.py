@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 GAP_BIN = 255
 CAPPING_ROUNDS = 8  # How often the weights of common values are capped before bins are cut.
@@ -50,7 +49,7 @@ class Trees(NamedTuple):
     def to(self, device: torch.device) -> "Trees":
         if self.values.device == device:
             return self
-        return tree_map_only(Tensor, lambda field: field.to(device), self)
+        return self._make(own.to(device) if isinstance(own, Tensor) else own for own in self)
 
     def count_leaves(self) -> Tensor:
         """For each tree. One that never split has one node, which sends every row left."""
