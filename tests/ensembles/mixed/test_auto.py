@@ -72,9 +72,15 @@ def test_a_member_without_probabilities_lends_its_scores():
     assert model.leaderboard()[0].loss < 0.6  # Its votes alone would have over 3.
 
 
-def test_if_all_fail_it_says_so_and_predicts_a_constant():
-    with pytest.warns(UserWarning, match="constant.*out of luck"):
-        model = te.AutoEnsembleRegressor(estimators=[Broken()]).fit(X, Y)
+def test_if_all_fail_the_first_error_is_raised():
+    with pytest.raises(ArithmeticError, match="out of luck"):
+        te.AutoEnsembleRegressor(estimators=[Broken()]).fit(X, Y)
+
+
+def test_if_none_has_time_it_says_so_and_predicts_a_constant(monkeypatch):
+    monkeypatch.setattr(team, "clock", Clock(tick=10))
+    with pytest.warns(UserWarning, match="constant.*would not end in time"):
+        model = te.AutoEnsembleRegressor(1, estimators=[Spy()]).fit(X, Y)
     assert_allclose(model.predict(X), Y.mean(), atol=0.05)
 
 

@@ -91,7 +91,7 @@ class _AutoEnsemble(NamedTeam):
         end = start + 0.98 * limit
         if limit < math.inf:
             end -= self._seconds_to_settle(data, plan, len(candidates))
-        entries, absent = list[Entry](), list[Row]()
+        entries, absent, faults = list[Entry](), list[Row](), list[Exception]()
         run.expect(len(candidates))
         with run.keeping_progress():
             for place, candidate in enumerate(candidates):
@@ -103,6 +103,8 @@ class _AutoEnsemble(NamedTeam):
                     entries.append(self._try(candidate, place, data, plan, deadline))
                     row = entries[-1].row
                 except Exception as error:
+                    if not (entries or faults or isinstance(error, TimeoutError)):
+                        faults.append(error)
                     row = Row(candidate.name, weight=0.0, note=_excuse(error))
                     absent.append(row._replace(fit_time=team.clock() - now))
                 if run.log(entry_metrics(row)):
@@ -110,6 +112,8 @@ class _AutoEnsemble(NamedTeam):
         if not entries:
             if run.interruption:
                 raise run.interruption
+            if faults:  # Only a lack of time excuses a model that has learned nothing.
+                raise faults[0]
             reasons = "; ".join(f"{row.name} {row.note}" for row in absent)
             warnings.warn(f"With no member, the model is a constant: {reasons}", stacklevel=2)
             entries.append(self._enter("constant", constant_member(data), 0, data, plan))
