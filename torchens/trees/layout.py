@@ -49,7 +49,7 @@ class Trees(NamedTuple):
     def to(self, device: torch.device) -> "Trees":
         if self.values.device == device:
             return self
-        return self._make(own.to(device) if isinstance(own, Tensor) else own for own in self)
+        return Trees._make(own.to(device) if isinstance(own, Tensor) else own for own in self)
 
     def count_leaves(self) -> Tensor:
         """For each tree. One that never split has one node, which sends every row left."""
