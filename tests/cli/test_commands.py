@@ -121,6 +121,16 @@ def test_one_row_is_typed_by_the_model(run, frame):
     _, printed = run("predict model one.csv --proba").rows
     expected = torchens.load("model").predict_proba(row)[0]
     np.testing.assert_allclose(np.float64(printed), expected, atol=1e-6)
+    Path("one.csv").write_text("member,day,code,size\n1,45296,100,0.5\n")
+    assert "line 2, column 'day': '45296'" in run("predict model one.csv", status=1).err
+    assert run("predict model one.csv --proba --date-format serial").rows[1] == printed
+
+
+def test_one_column_cannot_stand_for_two(run):
+    Path("table.csv").write_text("t,T,label\n0,1,a\n1,0,b\n")
+    run(FIT)
+    Path("new.csv").write_text("t\n0\n")
+    assert "only one column for 't' and 'T'" in run("predict model new.csv", status=1).err
 
 
 def test_classification_scores_equal_scikit_learns(run, frame):
@@ -173,13 +183,18 @@ def test_tiny_tables(run, model, rows):
 
 def test_users_text_stays_text(run):
     labels = {"=1+1": "'=1+1", "-5": "-5", "-2+3": "'-2+3", "a\x1b[2Jb": r"a\x1b[2Jb", "c,d": "c,d"}
-    table = pl.DataFrame({"x\x07": [*range(5)] * 8, "@label": [*labels] * 8})
+    labels["e;=1"] = "e;'=1"
+    table = pl.DataFrame({"x\x07": [*range(6)] * 8, "@label": [*labels] * 8})
     table.write_csv("table.csv")
     report = run(f"{FIT} --target @label").out + run("inspect model").out
     assert report.replace("\n", "").isprintable()
     expected = [["'@label"], *([text] for text in labels.values())]
-    assert run("predict model table.csv").rows[:6] == expected
+    assert run("predict model table.csv").rows[:7] == expected
     assert run("predict model table.csv --proba").rows[0] == [labels[k] for k in sorted(labels)]
+    Path("new.csv").write_text("x\x07\n\x1b[2J\n")
+    assert r"column 'x\x07': '\x1b[2J'" in run("predict model new.csv", status=1).err
+    Path("new.csv").write_text("\x1b[2J\n1\n")
+    assert r"columns are \x1b[2J" in run("predict model new.csv", status=1).err
 
 
 def test_inspect(run, frame):
@@ -207,6 +222,14 @@ def test_inspect(run, frame):
         (f"{FIT} --set n_estimators=-1", "n_estimators"),
         (f"{FIT} --set max_depth=deep", "max_depth"),
         (f"{FIT} --out ./table.csv", "is an input"),
+        (f"{FIT} --out absent/../table.csv", "is an input"),
+        (f"{FIT} --out ~/table.csv", "is an input"),
+        (f"{FIT} --out soft", "is an input"),
+        (f"{FIT} --out hard", "is an input"),
+        (f"{FIT} --out runs", "both the model's file and a folder of logs"),
+        (f"{FIT} --log-dir table.csv/logs", "a file is in the way"),
+        (f"{FIT} --encoding klingon", "no text encoding called 'klingon'"),
+        ("predict ~/model table.csv --out model", "is an input"),
         (f"{FIT} --out absent/model", "Cannot write"),
         (f"{FIT} --out .", "Cannot write"),
         ("predict model table.csv --out model", "is an input"),
@@ -214,7 +237,10 @@ def test_inspect(run, frame):
         ("inspect absent", "absent"),
     ],
 )
-def test_bad_input_gives_one_message_and_harms_no_file(run, frame, command, message):
+def test_bad_input_gives_one_message_and_harms_no_file(run, frame, command, message, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("soft").symlink_to("table.csv")
+    Path("hard").hardlink_to("table.csv")
     Path("model").write_text("precious")
     result = run(command, status=1)
     assert result.out == ""
@@ -222,6 +248,12 @@ def test_bad_input_gives_one_message_and_harms_no_file(run, frame, command, mess
     assert message in result.err.splitlines()[-1]
     assert Path("model").read_text() == "precious"
     assert Path("table.csv").read_text() == frame.write_csv()
+
+
+def test_output_cannot_be_appended_to_an_input(run, frame, monkeypatch):
+    with Path("table.csv").open("a") as table, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", table)
+        assert "redirected to an input" in run("predict model table.csv", status=1).err
 
 
 def test_ctrl_c(run, frame, monkeypatch):
@@ -276,6 +308,8 @@ def test_a_model_fitted_on_arrays_takes_columns_in_order(run):
     Path("table.csv").write_text("a,b\n1,0\n0,1\n")
     assert run("predict model table.csv").out == "prediction\n8\n7\n"
     assert "--target" in run("evaluate model table.csv", status=1).err
+    Path("table.csv").write_text("1,0\n0,1\n")
+    assert "row of column names" in run("predict model table.csv", status=1).err
 
 
 def test_columns_without_levels_are_ignored_at_prediction(run):

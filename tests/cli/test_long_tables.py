@@ -42,8 +42,7 @@ def rows(tmp_path):
 
 @pytest.fixture
 def short_batches(monkeypatch, little_memory):
-    monkeypatch.setattr(delimited, "_PIECE_ROWS", 70)
-    monkeypatch.setattr(delimited, "_BATCH_CELLS", 1)
+    monkeypatch.setattr(delimited, "_BATCH_CELLS", 140)
     monkeypatch.setattr("torchens.data.stored.BATCH_CELLS", 700)
 
 
@@ -61,6 +60,20 @@ def test_a_folder_on_disk_gives_the_report_and_model_of_one_in_memory(run, rows,
         whole.err,
         whole.out.split("Held-out")[0],
     )
+
+
+@pytest.mark.usefixtures("short_batches")
+def test_text_that_stays_on_disk_is_read_as_numbers(run, rows):
+    texts = rows.cast({"x": str})
+    texts.write_parquet("texts.parquet")
+    for table in "parts", "texts.parquet":
+        run(f"fit {table} --target size --model boosting {QUIET} --out {table}.model")
+    predictions = (torchens.load(f"{n}.model").predict(rows) for n in ("parts", "texts.parquet"))
+    assert_array_equal(*predictions)
+    texts[500, "x"] = "many"
+    texts.write_parquet("texts.parquet")
+    error = run("fit texts.parquet --target size --model boosting", status=1).err
+    assert "row 501, column 'x': 'many' is not a number" in error
 
 
 @pytest.mark.parametrize("table", ["parts", "rows.csv"])

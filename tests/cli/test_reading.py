@@ -9,9 +9,10 @@ pytest.importorskip("polars", reason="polars, which reads the files, is not inst
 import polars as pl
 
 from torchens.cli.columns import ColumnReader
-from torchens.cli.dialect import Dialect
-from torchens.cli.examples import infer_task, training_examples
-from torchens.cli.sheet import read_sheet
+from torchens.cli.examples import training_examples
+from torchens.cli.options import Dialect, Roles
+from torchens.cli.tables import read_sheet
+from torchens.cli.targets import infer_task
 
 CLEAN = "town,size,seen,y\nZürich,1250.5,2024-01-31,a\nBern,,2024-02-01,b\nLima,-3,2023-12-05,a\n"
 FEATURES = {
@@ -25,6 +26,9 @@ TWINS = {
     "semicolons": SEMICOLONS,
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": "\ufeff" + CLEAN,
+    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big end first": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "separator line": "sep=;\n" + SEMICOLONS,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "spaces": CLEAN.replace(",", " , "),
@@ -32,6 +36,11 @@ TWINS = {
     "n/a": CLEAN.replace(",,", ",n/a,"),
     "NA": CLEAN.replace(",,", ",NA,"),
     "spreadsheet error": CLEAN.replace(",,", ",#DIV/0!,"),
+    "error in German": CLEAN.replace(",,", ",#WERT!,"),
+    "newer error": CLEAN.replace(",,", ",#SPILL!,"),
+    "trailing minus": CLEAN.replace(",-3", ",3-"),
+    "thousands space": SEMICOLONS.replace("1250.5", "1\xa0250,5"),
+    "no last line end": CLEAN.rstrip(),
     "decimal comma": SEMICOLONS.replace("1250.5", "1250,5"),
     "thousands point": SEMICOLONS.replace("1250.5", "1.250,5"),
     "money": CLEAN.replace("1250.5", '"$1,250.50"').replace(",-3", ",($3.00)"),
@@ -48,7 +57,7 @@ def read(tmp_path):
     def read(text, dialect=None, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return training_examples(path, dialect or Dialect(), "y", **options)
+        return training_examples(path, dialect or Dialect(), Roles("y", **options))
 
     return read
 
@@ -77,6 +86,19 @@ def test_twins_of_a_clean_file_read_alike(read, twin):
         (["13/02/24", "01/02/2024"], [datetime(2024, 2, 13), datetime(2024, 2, 1)]),
         (["2/13/2024 1:05 PM", "1/2/2024"], [datetime(2024, 2, 13, 13, 5), datetime(2024, 1, 2)]),
         (["01.02.2024", "3 Mar 2024"], [datetime(2024, 2, 1), datetime(2024, 3, 3)]),
+        (["Friday, January 5th, 2024", "6JAN2024"], [datetime(2024, 1, 5), datetime(2024, 1, 6)]),
+        (["Wed, 31 Jan 2024 10:00:00 GMT"], [datetime(2024, 1, 31, 10)]),
+        (["Sept. 2, 2024 at 1:05 PM"], [datetime(2024, 9, 2, 13, 5)]),
+        (["2024-03", "Apr 2024"], [datetime(2024, 3, 1), datetime(2024, 4, 1)]),
+        (["2024年1月31日"], [datetime(2024, 1, 31)]),
+        (["0:30", "12:05 AM", "1:00:01 pm", "100:00:00.5"], [1800, 300, 46801, 360000.5]),
+        (["01234", "10115", "20095"], ["01234", "10115", "20095"]),
+        (["1st", "2nd", "3rd"], ["1st", "2nd", "3rd"]),
+        (["E11.9", "I10.0", "J45.2"], ["E11.9", "I10.0", "J45.2"]),
+        (["1 Elm St", "2 Oak St", "9 Ash Rd"], ["1 Elm St", "2 Oak St", "9 Ash Rd"]),
+        (["36 months", "60 months"], ["36 months", "60 months"]),
+        (["bern", "Genève", "Bern", "Gene\u0300ve", "Bern."], ["bern", "Genève"] * 2 + ["bern"]),
+        (["AA", "Aa", "aa"], ["AA", "Aa", "aa"]),
         (["2024-01-02T03:00:00+02:00"], [datetime(2024, 1, 2, 1)]),
         (["2024-01-02T03:00:00.5Z"], [datetime(2024, 1, 2, 3, 0, 0, 500_000)]),
     ],
@@ -98,15 +120,30 @@ def test_a_column_gets_the_type_of_its_values(read, cells, values):
         ('x,y\n"two\nlines",a\n\n3\n', "line 5 has 1 cell"),
         ("x,y\n1,a\n1,5,b\n", "line 3 has 3 cell"),
         ('x,y\n1,"a\n2,b\n', "line 2 has a misplaced or unclosed quote"),
-        ("x,y\n1,a\né,b\n".encode("cp1252"), "line 3 is not utf-8"),
+        ("x,y\n1,a\né,b\n".encode("cp1252"), "line 3, character 1: .* not utf-8 .* --encoding"),
         ("Title\n\n" + table(1, 2, "3 or so"), "line 6, column 'x': '3 or so' is not a number"),
         (table(*["not measured"] * 5, 1.5, 2.5), "line 2, column 'x': 'not measured'"),
         (table("2024-01-01", "2024-02-30"), "line 3, column 'x': '2024-02-30' is not a date"),
         (table("01/01/2024", "01/02/2024"), "line 3, .* --date-format"),
         (table("12", "1,234"), "line 3, .* --decimal"),
         (table("12", "1.234", separator=";"), "line 3, .* --decimal"),
+        (table(7, "12 kg", "8 kg", "9.5 kg"), "line 3, column 'x': '12 kg' is more than a number"),
+        (table("1,200 sq ft", "900 sq ft", "80 m²"), "line 2, .* more than a number"),
+        (table("EUR 3.50", "EUR 4", "EUR 12"), "line 2, .* more than a number"),
+        (table("R$ 3,50", "R$ 4", "R$ 12"), "line 2, .* more than a number"),
+        (table("<5", "<10", ">10"), "line 2, .* more than a number"),
+        (table("$5", "$6", "€7"), "line 4, column 'x': '€7' is in another currency"),
+        (table(*[0, 1] * 9, "refused", "unsure", "absent"), "line 20, .* is not a number"),
+        (table(5, 120, "07", 3400), "line 4, column 'x': '07' looks like a code"),
+        (table("9:30", "10:00", "noon"), "line 4, column 'x': 'noon' is not a time"),
+        (table("31. Januar 2024", "1. März 2024"), "line 2, .* is not a date in a known form"),
+        (table("12", "1.234"), "line 3, .* --decimal"),
+        (table(*range(45_000, 45_030)), "line 2, column 'x': '45000' may be a date"),
+        ("BirthDate,y\n,a\n30000,b\n", "line 3, column 'BirthDate': '30000' may be a date"),
+        ("x,,y\n1,5,a\n2,6,b\n", "column 2 has values, but no name"),
+        ("x,y\n1,a\n".encode("utf-16-le"), "line 1 holds zero bytes.* --encoding"),
         (b"PAR1 and no more", "damaged"),
-        (b"PK\x03\x04", "Save the table as CSV"),
+        (b"PK\x03\x04", "damaged workbook, or an archive"),
     ],
 )
 def test_faults_are_named(read, text, message):
@@ -123,11 +160,39 @@ def test_faults_are_named(read, text, message):
         ("x;z;y\n1.234;0.5;a\n", Dialect(), 1.234),
         (table("01/02/2024"), Dialect(date_format="%m/%d/%Y"), datetime(2024, 1, 2)),
         (table("20240102"), Dialect(date_format="%Y%m%d"), datetime(2024, 1, 2)),
-        (table("é").encode("utf-16"), Dialect(encoding="utf-16"), "é"),
+        (table("20240102 10:30"), Dialect(date_format="%Y%m%d"), datetime(2024, 1, 2, 10, 30)),
+        (table("é").encode("utf-16-le"), Dialect(encoding="utf-16le"), "é"),
+        (table("é€").encode("cp1252"), Dialect(encoding="cp1252"), "é€"),
+        (table("Жук").encode("cp1251"), Dialect(encoding="cp1251"), "Жук"),
     ],
 )
 def test_an_option_or_another_column_settles_a_doubt(read, content, dialect, value):
     assert read(content, dialect).features["x"].to_list() == [value]
+
+
+def test_serial_numbers_are_dates_or_numbers_on_the_users_word(read):
+    text = "paid_on,salary,y\n45322.75,45000,a\n"
+    as_dates = read(text, Dialect(date_format="serial")).features
+    assert as_dates.row(0) == (datetime(2024, 1, 31, 18), 45000)
+    assert read(text, numbers=["paid_on"]).features.row(0) == (45322.75, 45000)
+
+
+def test_text_in_parquet_is_typed_like_any_other(tmp_path):
+    path, texts = tmp_path / "table.parquet", ["1.5", "n/a", "2"]
+    columns = {"size": texts, "day": ["2024-01-31"] * 3, "kind": texts, "y": ["1", "2", "1"]}
+    pl.DataFrame(columns).cast({"kind": pl.Categorical}).write_parquet(path)
+    features, target, task = training_examples(path, Dialect(), Roles("y"))
+    assert features.row(0) == (1.5, datetime(2024, 1, 31), "1.5")
+    assert features["size"].to_list() == [1.5, None, 2]
+    assert (target.to_list(), task) == (["1", "2", "1"], "classification")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_blocks_may_end_anywhere(read, monkeypatch, encoding):
+    monkeypatch.setattr("torchens.cli.delimited._BLOCK_BYTES", 1)
+    assert read(TWINS["crlf"].encode(encoding)).features.to_dict(as_series=False) == FEATURES
+    with pytest.raises(ValueError, match="line 5 has 1 cell"):
+        read((TWINS["crlf"] + "end").encode(encoding))
 
 
 SALES = "shop,size,y\n" + "".join(f"s{i},{i},{i + 0.25}\n" for i in range(1, 7))
@@ -163,6 +228,7 @@ def test_rows_without_a_label_are_counted(read, capsys):
         (["TRUE", "FALSE"], ["TRUE", "FALSE"]),
         (["1", "2", "3+"], ["1", "2", "3+"]),
         (["0.5", "1.5"], ["0.5", "1.5"]),
+        (["Yes", "No", "yes", "no"], ["Yes", "No", "Yes", "No"]),
     ],
 )
 def test_labels_keep_their_spelling(read, labels, values):

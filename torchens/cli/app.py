@@ -16,10 +16,11 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from torchens import __version__
-from torchens.cli.dialect import Dialect
 from torchens.cli.launch import own_rank, silent_unless_first
-from torchens.cli.models import MODELS, Task, check_model_name, make_model, parse_settings
-from torchens.cli.output import check_writable, note, say
+from torchens.cli.models import MODELS, check_model_name, make_model, parse_settings
+from torchens.cli.options import Dialect, Roles, Task
+from torchens.cli.output import note, say
+from torchens.cli.paths import check_log_dir, check_standard_output, check_writable
 
 
 class PlainFailures(TyperGroup):
@@ -64,7 +65,7 @@ app = typer.Typer(
 
 TablePath = Annotated[
     Path,
-    Argument(metavar="TABLE", help="A CSV, TSV or Parquet file, or a folder of Parquet files."),
+    Argument(metavar="TABLE", help="A CSV, TSV, Excel or Parquet file, or a Parquet folder."),
 ]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A saved model.")]
 LogDir = Annotated[Path, Option(metavar="DIR", help="Where the TensorBoard run goes.")]
@@ -74,8 +75,10 @@ DecimalMark = Annotated[
     Option(metavar="MARK", help="A point or a comma, if the file leaves it in doubt."),
 ]
 DateFormat = Annotated[
-    str | None, Option(metavar="FORMAT", help="Such as %d/%m/%Y, if the file leaves it in doubt.")
+    str | None,
+    Option(metavar="FORMAT", help="Such as %d/%m/%Y, or serial for a spreadsheet's day numbers."),
 ]
+SheetName = Annotated[str | None, Option(metavar="NAME", help="Which of a workbook's sheets.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -102,6 +105,7 @@ def demo(
 ) -> None:
     """Fit an ensemble to data that comes with scikit-learn, and show its leaderboard."""
     check_writable(out)
+    check_log_dir(log_dir, out)
     from torchens.cli.demo import run_demo
 
     run_demo(out, log_dir)
@@ -125,6 +129,9 @@ def fit(
     category: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Take it as categories. Repeatable.")
     ] = None,
+    number: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Take it as numbers. Repeatable.")
+    ] = None,
     seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="The random seed.")] = 0,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="By default, TABLE-NAME.safetensors.")
@@ -133,6 +140,7 @@ def fit(
     encoding: Encoding = "utf-8",
     decimal: DecimalMark = None,
     date_format: DateFormat = None,
+    sheet: SheetName = None,
 ) -> None:
     """Train a model on a table, score it and save it."""
     check_model_name(model)
@@ -143,7 +151,7 @@ def fit(
     from torchens.cli.fit import run_fit
     from torchens.cli.sharing import joining
 
-    dialect = Dialect(encoding, decimal, date_format)
+    dialect = Dialect(encoding, decimal, date_format, sheet)
     kind = make_model(
         model, task or "classification", {}, device=parsed_settings.get("device", "auto")
     )
@@ -151,7 +159,10 @@ def fit(
         with ranks.together():
             if own_rank() == 0:
                 check_writable(out, table)
-        examples = training_examples(table, dialect, target, task, drop or (), category or ())
+                check_log_dir(log_dir, out)
+                check_standard_output(table)
+        roles = Roles(target, task, drop or (), category or (), number or ())
+        examples = training_examples(table, dialect, roles)
         run_fit(examples, model, parsed_settings, seed, out, log_dir)
 
 
@@ -164,13 +175,15 @@ def predict(
     encoding: Encoding = "utf-8",
     decimal: DecimalMark = None,
     date_format: DateFormat = None,
+    sheet: SheetName = None,
 ) -> None:
     """Write a prediction for each row of a table, as CSV."""
     if out:
         check_writable(out, model, table)
+    check_standard_output(model, table)
     from torchens.cli.predict import run_predict
 
-    run_predict(model, table, Dialect(encoding, decimal, date_format), out, proba=proba)
+    run_predict(model, table, Dialect(encoding, decimal, date_format, sheet), out, proba=proba)
 
 
 @app.command()
@@ -184,11 +197,15 @@ def evaluate(
     encoding: Encoding = "utf-8",
     decimal: DecimalMark = None,
     date_format: DateFormat = None,
+    sheet: SheetName = None,
 ) -> None:
     """Score a model on a table that has the answers."""
+    check_standard_output(model, table)
     from torchens.cli.evaluate import run_evaluate
 
-    run_evaluate(model, table, Dialect(encoding, decimal, date_format), target, as_json=as_json)
+    run_evaluate(
+        model, table, Dialect(encoding, decimal, date_format, sheet), target, as_json=as_json
+    )
 
 
 @app.command()
@@ -199,6 +216,7 @@ def export(
     """Write a saved model as an ONNX file, which runs without torchens."""
     out = out or model.parent / f"{model.stem}.onnx"
     check_writable(out, model)
+    check_standard_output(model)
     from torchens.cli.export import run_export
 
     run_export(model, out)
@@ -207,6 +225,7 @@ def export(
 @app.command()
 def inspect(model: ModelPath) -> None:
     """Describe a saved model."""
+    check_standard_output(model)
     from torchens.cli.describe import run_inspect
 
     run_inspect(model)

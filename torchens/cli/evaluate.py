@@ -9,10 +9,11 @@ import numpy as np
 import polars as pl
 from sklearn import metrics
 
-from torchens.cli.dialect import Dialect
-from torchens.cli.examples import features_for, labelled_rows, readers_for
 from torchens.cli.loading import load_predictor
+from torchens.cli.matching import features_for, readers_for
+from torchens.cli.options import Dialect
 from torchens.cli.output import counted, listing, note, say, say_table
+from torchens.cli.targets import labelled_rows
 from torchens.cli.totals import Totals
 from torchens.core.model import Array
 
@@ -27,7 +28,7 @@ def run_evaluate(
     is_classifier = hasattr(model, "classes_")
     batches: list[tuple[Any, ...]] = []
     totals = Totals()
-    for reader in readers_for(model, table, dialect):
+    for reader in readers_for(model, table, dialect, target_name):
         features = features_for(model, reader, target_name)
         if is_classifier:
             labels = reader.texts(target_name)

@@ -1,6 +1,6 @@
-"""From a table file to what a model takes: features, a target, and the task that it implies."""
+"""From a table file to what `fit` takes: the labelled rows, or this rank's share of them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,18 +11,19 @@ import polars as pl
 
 from torchens import ranks
 from torchens.cli.columns import ColumnReader
-from torchens.cli.dialect import Dialect
-from torchens.cli.models import Task
-from torchens.cli.output import counted, note
+from torchens.cli.conventions import Conventions
+from torchens.cli.features import feature_kinds, read_feature, resolved
+from torchens.cli.options import Dialect, Roles, Task
 from torchens.cli.retyping import Retyped, conversion
 from torchens.cli.sharing import own_rows
-from torchens.cli.sheet import Sheet, open_parquet, read_sheet, read_sheets
+from torchens.cli.sheet import Sheet
+from torchens.cli.tables import open_parquet, parquet_sheet, parquet_sheets, read_sheet
+from torchens.cli.targets import as_labels, infer_task, labelled_rows, target_values
 from torchens.cli.totals import Totals
-from torchens.data.containers import split_off, take_rows
+from torchens.data.containers import take_rows
 from torchens.data.stored import Stored
 
-_MOST_CONSECUTIVE_CODES = 30
-_MOST_SCATTERED_CODES = 10
+_TOP_ROWS, _TOP_CELLS = 10_000, 1 << 20
 
 
 class Examples(NamedTuple):
@@ -42,152 +43,93 @@ class Examples(NamedTuple):
         return take_rows(self.features, rows), target
 
 
-def training_examples(
-    path: Path,
-    dialect: Dialect,
-    target_name: str,
-    task: Task | None = None,
-    drop: Collection[str] = (),
-    categories: Collection[str] = (),
-) -> Examples:
-    """The table's labelled rows, with each column's type inferred. Ranks may share them out."""
+def training_examples(path: Path, dialect: Dialect, roles: Roles) -> Examples:
     with ranks.together():
         stored = open_parquet(path)
-    share = None if stored is None else own_rows(stored)
+    if stored is not None:
+        return _parquet_examples(path, stored, dialect, roles)
+    with ranks.together():  # Each rank reads all the rows, so that they agree on the types.
+        features, target, task = _whole_table(read_sheet(path, [roles.target], dialect), roles)
+    share = own_rows(target)
+    return _labelled(features[share], target[share], task)
+
+
+def _whole_table(sheet: Sheet, roles: Roles) -> tuple[pl.DataFrame, pl.Series, Task]:
+    reader, roles = ColumnReader(sheet), resolved(roles, sheet)
+    values = target_values(reader, roles.target, roles.task)
+    kinds = feature_kinds(reader, roles)
+    features = pl.DataFrame([read_feature(reader, *column, roles) for column in kinds.items()])
+    totals = Totals()
+    totals.add(sheet, features, values)
+    totals.refuse()
+    return features, *_target_and_task(values, reader, roles)
+
+
+def _parquet_examples(path: Path, stored: Stored, dialect: Dialect, roles: Roles) -> Examples:
+    """Each rank reads only its share, and the table's top rows to tell what its text holds."""
+    own = stored.within(share := own_rows(stored))
     with ranks.together():
-        if stored is None or share is None:
-            sheet, stored = read_sheet(path, [target_name], dialect), None
-        elif (stored := stored.within(share)).is_small:
-            sheet, stored = Sheet(path, stored.collect(), dialect, first_row=share.start), None
-        else:
-            sheet = Sheet(path, stored.within(slice(0)).collect(), dialect, first_row=share.start)
-        target_name, *dropped = (sheet.column(name).name for name in (target_name, *drop))
-        as_text = {sheet.column(name).name for name in categories}
-        task = "classification" if target_name in as_text else task
-        names = [name for name in sheet.cells.columns if name not in {target_name, *dropped}]
-        if not names:
-            raise ValueError(f"{path} has no columns to learn from besides {target_name!r}.")
-        reader = labels = ColumnReader(sheet)
-        if stored is not None:
-            column = split_off(stored, target_name, "The target")[1]
-            labels = ColumnReader(replace(sheet, cells=column.to_frame()))
-        target = _target_values(labels, target_name, task)
-        columns = [reader.texts(n) if n in as_text else reader.inferred(n) for n in names]
-        totals = Totals()
-        totals.add(sheet, columns, target)
-        totals.refuse()
-    task = task or infer_task(target)
+        top = parquet_sheet(path, _top_rows(stored), dialect)
+        conventions = Conventions(top, partial(parquet_sheets, path, stored, dialect))
+
+        def reader_of(cells: pl.DataFrame, n_above: int) -> ColumnReader:
+            return ColumnReader(parquet_sheet(path, cells, dialect, n_above), conventions)
+
+        roles, top_reader = resolved(roles, top), reader_of(top.cells, 0)
+        place = {name: index for index, name in enumerate(top.cells.columns)}
+        labels = reader_of(own.select([place[roles.target]]).collect(), share.start)
+        values = target_values(labels, roles.target, roles.task, top_reader)
+        kinds = feature_kinds(top_reader, roles)
+    target, task = _target_and_task(values, labels, roles)
+    to_target = conversion(labels.sheet.cells.to_series(), target)
+
+    def retype(cells: pl.DataFrame, n_above: int) -> pl.DataFrame:
+        changed = _retyped(reader_of(cells, n_above), kinds, roles)
+        return (
+            changed.with_columns(to_target(cells[roles.target]))
+            if roles.target in cells
+            else changed
+        )
+
+    own = replace(own, store=Retyped(own.store, retype))
+    columns = [place[name] for name in kinds]
     with ranks.together():
-        is_class = task == "classification"
-        target = _as_written(target, labels, target_name) if is_class else target.cast(pl.Float64)
-    if share is None:  # Each rank has read all of a text file, so that they agree on its types.
-        rows = own_rows(target)
-        columns, target = [column[rows] for column in columns], target[rows]
-    labelled = labelled_rows(target)
-    if stored is None:
-        features = pl.DataFrame(columns)
-        if labelled is None:
-            return Examples(features, target, task)
-        return Examples(features.filter(labelled), target.filter(labelled), task)
-
-    def spell(cells: pl.Series) -> pl.Series:
-        return ColumnReader(replace(sheet, cells=cells.to_frame())).texts(cells.name)
-
-    changes = dict.fromkeys(as_text, spell) | {target_name: conversion(column, target)}
-    stored = replace(stored, store=Retyped(stored.store, changes))
-    stored = stored.select([sheet.cells.get_column_index(name) for name in (*names, target_name)])
-    kept = stored if labelled is None else stored.within(labelled.arg_true().to_numpy())
-    return Examples(kept, target_name, task)
+        features = own.select(columns).collect() if own.is_small else None
+    if features is not None:
+        return _labelled(features, target, task)
+    own, labelled = own.select([*columns, place[roles.target]]), labelled_rows(target)
+    kept = own if labelled is None else own.within(labelled.arg_true().to_numpy())
+    return Examples(kept, roles.target, task)
 
 
-def features_for(model: Any, reader: ColumnReader, target_name: str | None = None) -> pl.DataFrame:
-    """The model's columns, each in the type that it had in training."""
-    columns = model.schema_.columns
-    names = [column.name for column in columns]
-    if not model.schema_.named:  # It was fitted on an array, so only the order can tell.
-        names = [name for name in reader.sheet.cells.columns if name != target_name]
-        if len(names) != len(columns):
-            raise ValueError(
-                f"The model takes {counted(len(columns), 'column')} by position, "
-                f"but {reader.sheet.path} has {len(names):,}."
-            )
-    typed = {"number": reader.numbers, "boolean": reader.booleans, "date": reader.dates}
-    return pl.DataFrame(
-        {
-            column.name: reader.categories(name, column.categories)
-            if column.kind == "category"
-            else typed[column.kind](name)
-            for name, column in zip(names, columns, strict=True)
-        }
+def _top_rows(stored: Stored) -> pl.DataFrame:
+    empty: pl.DataFrame = stored.within(slice(0)).collect()
+    n_rows = min(_TOP_ROWS, _TOP_CELLS // empty.width + 1)
+    return stored.within(slice(n_rows)).collect() if pl.String in empty.dtypes else empty
+
+
+def _retyped(reader: ColumnReader, kinds: Mapping[str, str | None], roles: Roles) -> pl.DataFrame:
+    """One batch. Its numbers are floats, so that all batches have the same types."""
+    cells = reader.sheet.cells
+    read = (
+        read_feature(reader, name, kinds[name], roles) for name in cells.columns if kinds.get(name)
+    )
+    return cells.with_columns(
+        own.cast(pl.Float64) if own.dtype.is_integer() else own for own in read
     )
 
 
-def readers_for(model: Any, path: Path, dialect: Dialect) -> Iterator[ColumnReader]:
-    """A reader at each batch of the table in turn."""
-    names = [column.name for column in model.schema_.columns]
-    again = partial(read_sheets, path, names, dialect, is_quiet=True)
-    reader = None
-    for sheet in read_sheets(path, names, dialect):
-        reader = reader or ColumnReader(sheet, again if path.is_file() or path.is_dir() else tuple)
-        reader.sheet = sheet
-        yield reader
+def _target_and_task(
+    values: pl.Series, reader: ColumnReader, roles: Roles
+) -> tuple[pl.Series, Task]:
+    task = roles.task or infer_task(values)
+    with ranks.together():
+        if task == "regression":
+            return values.cast(pl.Float64), task
+        return as_labels(values, reader, is_verbatim=roles.target in roles.categories), task
 
 
-def labelled_rows(target: pl.Series) -> pl.Series | None:
-    """Which rows have a label; None if all do."""
-    labelled = (target.fill_nan(None) if target.dtype.is_float() else target).is_not_null()
-    n_labelled = int(labelled.sum())
-    if not ranks.least(n_labelled):
-        where = " of some rank's share" if ranks.total(n_labelled) else ""
-        raise ValueError(f"No row{where} has a value in the target column {target.name!r}.")
-    if n_others := ranks.total(len(target) - n_labelled):
-        note(f"Left out {counted(n_others, 'row')} without a label in {target.name!r}.")
-    return None if n_labelled == len(target) else labelled
-
-
-def infer_task(target: pl.Series) -> Task:
-    """Numbers are quantities, unless they are a few whole numbers that recur as codes do."""
-    if not target.dtype.is_numeric():
-        return "classification"
-    values = target.cast(pl.Float64).drop_nulls().drop_nans()
-    own = values.unique().head(_MOST_CONSECUTIVE_CODES + 1).to_list()  # More would change nothing.
-    distinct: Sequence[float] = sorted(set().union(*ranks.gather(own)))
-    n_rows = ranks.total(len(values))
-    if not all(value.is_integer() for value in distinct):
-        return "regression"
-    count = len(distinct)
-    if count <= 2:
-        return "classification"
-    if distinct[-1] - distinct[0] < 2 * count:
-        are_codes = count <= _MOST_CONSECUTIVE_CODES and n_rows >= 2 * count
-    else:  # Such as 200, 404 and 500. Prices look the same until they have recurred often.
-        are_codes = count <= _MOST_SCATTERED_CODES and n_rows >= 10 * count
-    return "classification" if are_codes else "regression"
-
-
-def _target_values(reader: ColumnReader, name: str, task: Task | None) -> pl.Series:
-    try:
-        values = reader.numbers(name) if task == "regression" else reader.inferred(name)
-    except ValueError:
-        if task != "classification":
-            raise
-        values = reader.texts(name)  # Labels such as 1, 2 and 3+.
-    if task != "classification" and (values.dtype.is_temporal() or values.dtype.is_nested()):
-        raise ValueError(
-            f"The target {name!r} holds {values.dtype.base_type()} values, not numbers or labels."
-        )
-    return values
-
-
-def _as_written(labels: pl.Series, reader: ColumnReader, name: str) -> pl.Series:
-    """The labels, as text unless their own type prints them just as the file does."""
-    is_typed = reader.sheet.separator is None  # It then has no spelling of its own.
-    if is_typed and (labels.dtype.is_integer() or labels.dtype in (pl.Boolean, pl.String)):
-        return labels
-    texts = reader.texts(name)
-    is_whole = labels.dtype.is_numeric() and (labels.cast(pl.Float64).fill_nan(0) % 1 == 0).all()
-    if (is_whole or labels.dtype == pl.Boolean) and (labels.cast(pl.String) == texts).all():
-        return labels
-    # One spelling for each value, so that 1 and 1.0 do not become two classes.
-    first = pl.when(pl.col("label").is_not_null()).then(pl.col("text").first().over("label"))
-    return pl.DataFrame({"label": labels, "text": texts}).select(first.alias(labels.name))[:, 0]
+def _labelled(features: pl.DataFrame, target: pl.Series, task: Task) -> Examples:
+    if (labelled := labelled_rows(target)) is None:
+        return Examples(features, target, task)
+    return Examples(features.filter(labelled), target.filter(labelled), task)

@@ -3,12 +3,11 @@
 import ast
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any
 
 import torchens
+from torchens.cli.options import Task
 from torchens.cli.output import listing
-
-type Task = Literal["classification", "regression"]
 
 # Classes go by name, so that listing the models in --help does not import them.
 MODELS = {
@@ -24,10 +23,9 @@ MODELS = {
 _SUFFIXES: dict[Task, str] = {"classification": "Classifier", "regression": "Regressor"}
 
 
-def check_model_name(name: str) -> str:
+def check_model_name(name: str) -> None:
     if name not in MODELS:
         raise ValueError(f"There is no model called {name!r}. Choose from {listing([*MODELS])}.")
-    return name
 
 
 def parse_settings(pairs: Iterable[str]) -> dict[str, object]:

@@ -1,15 +1,13 @@
 """Everything the commands print, with users' text made harmless for terminals and spreadsheets."""
 
-import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from tempfile import TemporaryFile
 
 # Control characters, line separators, lone surrogates and the marks that reorder text.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_FORMULA = re.compile(r"\s*[=+\-@].")
+# Where a formula could begin: a spreadsheet in many countries also splits cells at semicolons.
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20].)""")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -21,7 +19,7 @@ def printable(value: object) -> str:
 def csv_text(value: object) -> str:
     """Printable text, behind an apostrophe if a spreadsheet would run it as a formula."""
     text = printable(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return text if _NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
 
 
 def say(line: str = "") -> None:
@@ -51,22 +49,5 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _files(source: Path) -> Iterable[Path]:
-    if not source.is_dir():
-        return [source]
-    from torchens.data.parquet import SUFFIXES
-
-    return (file for file in source.rglob("*") if file.suffix.lower() in SUFFIXES)
-
-
-def check_writable(path: Path, *inputs: Path) -> None:
-    """Refuse a bad output path now, rather than when the work is done."""
-    if path.exists():
-        if any(file.exists() and path.samefile(file) for own in inputs for file in _files(own)):
-            raise ValueError(f"{path} is an input of this command. Choose another --out.")
-        if not path.is_file() or not os.access(path, os.W_OK):
-            raise ValueError(f"Cannot write {path}: it is not an ordinary, writable file.")
-    try:
-        TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error.strerror}.") from error
+def quoted(text: str, limit: int = 60) -> str:
+    return repr(text if len(text) <= limit else f"{text[:limit]}...")

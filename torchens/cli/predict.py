@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 import polars as pl
 
-from torchens.cli.dialect import Dialect
-from torchens.cli.examples import features_for, readers_for
 from torchens.cli.loading import load_predictor
+from torchens.cli.matching import features_for, readers_for
+from torchens.cli.options import Dialect
 from torchens.cli.output import counted, csv_text, note
 from torchens.core.files import atomic_path
 

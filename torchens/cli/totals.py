@@ -15,7 +15,7 @@ _ROUNDING = 1e-3  # Of the cells, which a spreadsheet adds up before it rounds t
 
 
 class Totals:
-    """Follows a text file's batches, in order."""
+    """Follows a table's batches, in order."""
 
     def __init__(self) -> None:
         self._sums, self._n_terms = defaultdict[str, float](float), defaultdict[str, int](int)
@@ -23,7 +23,7 @@ class Totals:
         self._sheet: Sheet | None = None
 
     def add(self, sheet: Sheet, features: Iterable[pl.Series], target: pl.Series) -> None:
-        if sheet.separator is None:
+        if sheet.is_parquet:
             return
         numbers = [own.cast(pl.Float64) for own in (*features, target) if own.dtype.is_numeric()]
         for cells in numbers:
@@ -36,7 +36,7 @@ class Totals:
         """If the last row holds sums: in most columns, or in any if it says "Total"."""
         if self._sheet is None:
             return
-        is_named = any(map(_WORD.match, self._sheet.cells.row(-1)))
+        is_named = any(_WORD.match(str(cell)) for cell in self._sheet.cells.row(-1))
         summed = [
             name
             for name, last in self._last.items()
@@ -46,7 +46,7 @@ class Totals:
         ]
         if 2 * len(summed) > (0 if is_named else len(self._last)):
             raise ValueError(
-                f"{self._sheet.path}: line {self._sheet.lines[-1]} looks like a row of totals, as "
+                f"{self._sheet.place(-1)} looks like a row of totals, as "
                 f"its {summed[0]!r} is the sum of those above. Delete it or, if it is an example, "
                 "move it up."
             )

@@ -1,0 +1,93 @@
+"""How numbers are spelled. A parser gives null where it cannot read."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from torchens.cli.spellings import GAPS
+
+CLOCK = r"(?i)^(?<sign>-?)(?<h>\d+):(?<m>[0-5]\d)(?::(?<s>[0-5]\d(?:\.\d+)?))?\s?(?<half>[ap]m)?$"
+PADDED = r"^0\d+$"
+ORDINAL = r"(?i)^\d+(st|nd|rd|th)$"
+_DIGITS = r"[-+\u2212]?(\d[\d.,'\s]*|[.,]\d+)"
+_UNIT = r"[^\d\s]{1,12}[23]?|[\p{Ll}. /]{1,20}"
+# Numbers with something else: 12 kg, <5, EUR 3, ca. 1.5, R$12, ="12".
+QUANTITY = (
+    rf"^[<>~=\u2248\u2264\u2265'\x22\s]*{_DIGITS}({_UNIT})?$"
+    rf"|^([A-Z]{{3}} |\pL{{0,3}}\p{{Sc}} ?|\pL{{1,6}}\. ){_DIGITS}$"
+    r"|^\pL{1,3} ?-?\d+,[\d,.]+$|^\pL{1,3} -?\d+\.\d+$"
+)
+
+
+def parse_numbers(cells: pl.Series, decimal: str) -> pl.Series:
+    """Numbers with this decimal mark, and any thousands marks, currency sign or percent sign."""
+    bare = (
+        cells.str.replace(r"^\((.+)\)$|^(.+)-$", "-$1$2")  # An accountant's negatives.
+        .str.replace_all("\u2212", "-")
+        .str.replace(r"\s*[\p{Sc}%]\s*", "")
+    )
+    thousands = rf"[{',' if decimal == '.' else '.'}'\u2019\s]"
+    whole = rf"\d*|[1-9]\d{{0,2}}({thousands}\d{{2,3}})*{thousands}\d{{3}}"
+    shape = rf"(?i)^[+-]?(({whole})({re.escape(decimal)}\d*)?(e[+-]?\d+)?|inf|infinity)$"
+    digits = bare.str.replace_all(thousands, "").str.replace(",", ".", literal=True)
+    digits = digits.zip_with(~cells.str.contains("%", literal=True), digits + "e-2")
+    misshapen = ~bare.str.contains(shape).fill_null(True)
+    return digits.cast(pl.Float64, strict=False).set(misshapen, None)
+
+
+def parse_clock(cells: pl.Series) -> pl.Series:
+    """Times of day and durations, such as 9:30 PM and 100:05:00, as seconds."""
+    hours, minutes, seconds = (pl.col(name).cast(pl.Float64, strict=False) for name in "hms")
+    afternoon = pl.col("half").str.to_lowercase() == "pm"
+    hours = (hours % 12 + 12 * afternoon.cast(pl.Float64)).fill_null(hours)
+    sign = pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
+    total = sign * (3600 * hours + 60 * minutes + seconds.fill_null(0))
+    return cells.str.extract_groups(CLOCK).struct.unnest().select(total.alias(cells.name))[:, 0]
+
+
+def plain_numbers(
+    columns: Sequence[pl.Series], decimal: str | None
+) -> dict[str, tuple[pl.Series, bool]]:
+    """Those columns that hold only gaps and bare numbers, and whether each uses the mark.
+
+    They are read end to end, since a wide table cannot afford several calls for each column.
+    Without a `decimal` mark, only whole numbers are plain.
+    """
+    mark = re.escape(decimal or ".")
+    fraction = rf"({mark}[0-9]+)?([eE][+-]?[0-9]+)?" if decimal else ""
+    shape = rf"^(?:[+-]?(0|[1-9][0-9]{{0,14}}){fraction}|{GAPS})$"
+    for rows in (slice(8), slice(None)):  # Most other columns show themselves at once.
+        if not columns:
+            return {}
+        is_plain = _per_column(pl.concat([own[rows] for own in columns]), shape, len(columns), True)
+        columns = [own for own, kept in zip(columns, is_plain.all(1), strict=True) if kept]
+    if not columns:
+        return {}
+    cells, n_rows = pl.concat(columns), len(columns[0])
+    uses_mark = _per_column(cells, rf"{mark}[0-9]", len(columns), False).any(1)
+    digits = cells.str.replace(",", ".", literal=True) if decimal == "," else cells
+    numbers = digits.cast(pl.Float64, strict=False).fill_nan(None).rechunk()
+    return {
+        own.name: (numbers.slice(index * n_rows, n_rows).alias(own.name), bool(uses_mark[index]))
+        for index, own in enumerate(columns)
+    }
+
+
+def shown_marks(columns: Sequence[pl.Series]) -> set[str]:
+    """The decimal marks such that some column of numbers can be read with no other."""
+    if not columns:
+        return set()
+    cells = pl.concat(columns)
+    is_gap = _per_column(cells, f"^(?:{GAPS})$", len(columns), True)
+    point, comma = (
+        (is_gap | parse_numbers(cells, mark).is_not_null().to_numpy().reshape(is_gap.shape)).all(1)
+        for mark in ".,"
+    )
+    return {mark for mark, shown in {".": point > comma, ",": comma > point}.items() if shown.any()}
+
+
+def _per_column(cells: pl.Series, pattern: str, n_columns: int, if_null: bool) -> np.ndarray:
+    """Which cells match, in shape (columns, rows), for columns that are laid end to end."""
+    return cells.str.contains(pattern).fill_null(if_null).to_numpy().reshape(n_columns, -1)
