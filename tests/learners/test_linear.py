@@ -98,6 +98,14 @@ def test_many_classes_are_solved_as_closely():
     assert_allclose(LogisticRegression().fit(X, y).predict_proba(X), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("cls", [LogisticRegression, LinearSVC, Ridge])
+def test_a_sparse_table_of_zeros_leaves_only_the_intercept(cls):
+    y = np.arange(300) % 3 == 0
+    model, expected = cls().fit(sparse.csr_array((300, 5000)), y), cls().fit(0 * X, y)
+    assert not model.coef_.any()
+    assert_allclose(model.intercept_, expected.intercept_, atol=1e-4)
+
+
 def test_a_gap_in_a_long_table_still_gets_its_stand_in():
     model, x = Ridge().fit(X, VALUES[:, 0]), np.tile(X, (50, 1))
     assert_allclose(model.predict(x), x @ model.coef_ + model.intercept_)

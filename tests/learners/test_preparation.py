@@ -52,6 +52,17 @@ def test_scaling_is_standardising_by_weight():
     assert_allclose(features(Ridge().fit(WINE, Y, weights), WINE), expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("keep_gaps", [False, True])
+def test_a_sparse_tables_stored_cells_give_its_dense_twins_features(keep_gaps):
+    x = sparse.random_array((1100, 1000), density=0.02, rng=0).toarray()
+    x[::3, 4] = x[1::3, 4] = 1e9 + np.arange(367)  # It is shifted, zeros and all.
+    x[::50, 4:6], x[1::70, 5], x[2, 9] = np.nan, -np.inf, np.inf
+    stored, dense = (GaussianNB().fit(t, x[:, 1] > 0) for t in (sparse.csr_array(x), x))
+    x[5, 20:23] = np.nan, np.inf, -np.inf  # These have no flags.
+    found = stored.preparation_.matrix(stored._table(sparse.csr_array(x)), keep_gaps=keep_gaps)
+    assert_allclose(found.toarray(), dense.preparation_(dense.encode(x), keep_gaps), atol=1e-12)
+
+
 def test_a_large_sparse_table_is_summarised_as_its_dense_twin():
     x = sparse.random_array((1100, 1000), density=0.02, rng=0).toarray()
     x[:, :3] = np.column_stack([np.full(1100, 0.3), np.linspace(2, 3, 1100), -x[:, 2]])

@@ -112,9 +112,9 @@ class Preparation(Component):
             if self.is_plain and is_training:
                 return next(table.row_chunks(table.n_rows * table.n_columns))[1]
             return self.map_rows(table, torch.clone, keep_gaps)
-        stored = as_sparse(table) if self.is_plain else None
-        if stored is not None and (is_training or np.isfinite(stored.data).all()):
-            return stored
+        if (stored := as_sparse(table)) is not None and not any(table.levels):
+            is_finite = self.is_plain and (is_training or np.isfinite(stored.data).all())
+            return stored if is_finite else self._of_stored(stored, keep_gaps)
         chunks = table.row_chunks(16 * self._cells(table))
         return sparse.vstack(
             [sparse.csr_array(self(x, keep_gaps).numpy(force=True)) for _, x in chunks]
@@ -160,6 +160,32 @@ class Preparation(Component):
         self.flag_source = like.new_tensor(sources, dtype=torch.int64)
         self.flag_value = like.new_tensor(values)
 
+    def _of_stored(self, x: sparse.csr_array, keep_gaps: bool) -> sparse.csr_array:
+        """`forward` for ordered columns, on only the stored cells and the columns that shift."""
+        shift, spread, stand_ins, sources, flagged = (
+            part.numpy(force=True)
+            for part in (self.shift, self.spread, self.stand_ins, self.flag_source, self.flag_value)
+        )
+        cells, shifted = x.tocoo(), np.flatnonzero(shift)
+        is_kept, (down, across) = shift[cells.col] == 0, np.indices((x.shape[0], len(shifted)))
+        rows = np.r_[cells.row[is_kept], down.ravel()]
+        columns = np.r_[cells.col[is_kept], shifted[across.ravel()]]
+        given = np.r_[cells.data[is_kept], x[:, shifted].toarray().ravel()]
+        with np.errstate(over="ignore"):
+            values = (given - shift[columns]) / spread[columns]
+        odd = np.flatnonzero(np.isinf(values) if keep_gaps else ~np.isfinite(values))
+        values[odd] = stand_ins[_oddity(values[odd]), columns[odd]]
+        numbers = sparse.csr_array((values, (rows, columns)), x.shape)
+
+        odd = np.flatnonzero(~np.isfinite(given))
+        kinds = len(ODDITIES) * columns[odd] + _oddity(given[odd])
+        raised = sparse.csr_array(
+            (np.ones(len(odd)), (rows[odd], kinds)), (x.shape[0], len(ODDITIES) * x.shape[1])
+        )
+        return sparse.hstack(
+            [numbers, raised[:, len(ODDITIES) * sources + _oddity(flagged)]], "csr"
+        )
+
     def _finite(self, x: Tensor, keep_gaps: bool) -> Tensor:
         if is_readable(x.device) and math.isfinite(x.detach().sum()):
             return x
@@ -170,6 +196,11 @@ class Preparation(Component):
     def _cells(self, table: Table) -> int:
         """The size of a chunk of the table whose features fill a chunk."""
         return chunk_cells(table.device) * table.n_columns // max(self.width, table.n_columns)
+
+
+def _oddity(values: np.ndarray) -> np.ndarray:
+    """Each one's place among `ODDITIES`."""
+    return (values < 0) + 2 * (values > 0)
 
 
 def _columns(x: Tensor, indices: Tensor) -> Tensor:

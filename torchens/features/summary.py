@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,19 +55,32 @@ def _pooled(parts: Summary, shares: Tensor) -> Summary:
 
 
 def _summarise_own(table: Table, weights: Tensor) -> Summary:
-    shares = weights / weights.sum()
-    if is_readable(table.device) and (summary := _in_one_pass(table, shares.numpy())):
-        return summary
+    shares, matrix = weights / weights.sum(), as_sparse(table)
+    if is_readable(table.device):
+        summary, is_sound = _in_one_pass(table, matrix, shares.numpy())
+        if is_sound.all():
+            return summary
+        if matrix is not None:  # Only the others are made dense.
+            rest = np.flatnonzero(~is_sound)
+            found = _by_columns(Table((matrix[:, rest],), (0,) * len(rest)), shares)
+            for whole, part in zip(summary, found, strict=True):
+                whole[rest] = part
+            return summary
+    return _by_columns(table, shares)
+
+
+def _by_columns(table: Table, shares: Tensor) -> Summary:
     parts = [_summarise(columns, shares) for columns in _column_runs(table)]
     return Summary(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _in_one_pass(table: Table, shares: Array) -> Summary | None:
-    """None if a cell is not finite, or plain sums of squares would lose the answer."""
+@np.errstate(all="ignore")
+def _in_one_pass(table: Table, matrix: Any, shares: Array) -> tuple[Summary, Array]:
+    """And where it holds: not if a cell is not finite, or plain sums of squares lose the answer."""
     from torchens.features.matrix_kernels import tally_dense, tally_sparse
 
     origin, sums = np.zeros(table.n_columns), np.zeros((5, table.n_columns))
-    if (matrix := as_sparse(table)) is not None:
+    if matrix is not None:
         sums[0], sums[1] = math.inf, -math.inf
         tally_sparse((matrix.data, matrix.indices, matrix.indptr), shares, sums)
         has_zeros = sums[4] < 1 - 1e-9
@@ -81,15 +94,13 @@ def _in_one_pass(table: Table, shares: Array) -> Summary | None:
             tally_dense(cells, shares[rows], origin, sums)
     low, high, mean, square, not_zero = sums
     size = np.maximum(-low, high)
-    if not (np.isfinite(sums).all() and ((size == 0) | (size > 1e-100)).all()):
-        return None
     variance = (square - mean**2) * (low < high)
-    if (variance < 1e-6 * square)[low < high].any():
-        return None
+    is_sound = np.isfinite(sums).all(0) & ((size == 0) | (size > 1e-100))
+    is_sound &= (variance >= 1e-6 * square) | (low >= high)
     oddities = np.zeros((len(low), len(ODDITIES)), bool)
     mean, known = (origin + mean).clip(low, high), np.ones_like(low)
     parts = low, high, mean, np.sqrt(variance), not_zero < _MOSTLY, known, oddities
-    return Summary(*map(torch.from_numpy, parts))
+    return Summary(*map(torch.from_numpy, parts)), is_sound
 
 
 def _column_runs(table: Table) -> Iterator[Tensor]:

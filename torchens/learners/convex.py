@@ -17,7 +17,7 @@ _MEMORY = 10
 
 
 def descend(problem: Problem) -> Iterator[tuple[Tensor, float]]:
-    """Yield a solution and its objective for each step, and end once converged.
+    """Yield the parameters and their objective for each step, and end once converged.
 
     That is when a step promises to lower the objective by a share below `tol` squared.
     """
@@ -55,11 +55,11 @@ def descend(problem: Problem) -> Iterator[tuple[Tensor, float]]:
             if moved_value <= value - 1e-4 * length * promise:
                 break
             if is_last or length < 1e-20:  # Rounding hides what is left to gain.
-                yield problem.solution(parameters), value
+                yield parameters, value
                 return
             excess = moved_value - value + length * promise  # Over the tangent: fit a parabola.
             length *= min(0.5, max(0.1, length * promise / (2 * excess)))
-        yield problem.solution(moved), moved_value
+        yield moved, moved_value
         if is_last or moved_value >= value:
             return
 

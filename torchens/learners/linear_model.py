@@ -72,16 +72,16 @@ class LinearModel(PreparedModel):
 
     def _minimise(self, problem: Problem, max_iter: int, run: Run) -> Tensor:
         total_weight = float(problem.loss.weights.sum())
-        for solution, objective in descend(problem):
+        for parameters, objective in descend(problem):
             if run.step == max_iter:
                 name = type(self).__name__
                 message = f"{name} has not converged after max_iter={max_iter} steps."
                 warnings.warn(f"{message} Raise it, or the penalty.", ConvergenceWarning, 2)
                 break
-            result = solution
+            result = parameters
             if run.log({"train/loss": objective / total_weight}):
                 break
-        return result
+        return problem.solution(result)
 
     def _linear_scores(self, table: Table) -> Tensor:
         coefficients, intercepts = self.solution_[:, :-1], self.solution_[:, -1]

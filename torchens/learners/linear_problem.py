@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -34,6 +35,10 @@ class Problem:
     fits_single: bool  # Whether float32 has the range for the features' squares
 
     def __post_init__(self) -> None:
+        self._is_used = None
+        if not isinstance(self.x, Tensor):  # The coefficients of empty columns stay zero.
+            self._is_used = np.bincount(self.x.indices, minlength=self.x.shape[1]) > 0
+            self.x = self.x[:, np.flatnonzero(self._is_used)]
         x, self._one = self.x, float(self.centre is not None)  # The intercept's feature
         centre = self.loss.weights.new_zeros(x.shape[1])
         if isinstance(x, Tensor):
@@ -59,8 +64,14 @@ class Problem:
         return dual_start(self.x, self._one, self.loss, self.penalty, self.tol)
 
     def solution(self, parameters: Tensor) -> Tensor:
-        """The same model with the intercept in the last column."""
-        return torch.cat([parameters[:, :-1], (parameters @ self._to_intercept)[:, None]], 1)
+        """The same model for all features, with the intercept in the last column."""
+        solution = torch.cat([parameters[:, :-1], (parameters @ self._to_intercept)[:, None]], 1)
+        if self._is_used is None:
+            return solution
+        places = torch.from_numpy(np.flatnonzero(np.r_[self._is_used, True])).to(solution.device)
+        return solution.new_zeros(len(solution), len(self._is_used) + 1).index_copy_(
+            1, places, solution
+        )
 
     def scores(self, parameters: Tensor) -> Tensor:
         return combine_columns(parameters[:, :-1], self.x).add_(parameters[:, -1:])

@@ -12,8 +12,7 @@ from torchens.data.table import CPU
 from torchens.trees.layout import FEATURE, GAIN, LOW
 from torchens.trees.rules import draw
 
-_ORDER_CELLS = 1 << 12
-_SORTED_CELLS = 1 << 20
+_ORDER_CELLS, _MOST_ORDER_CELLS = 1 << 12, 1 << 20
 _ORDER_STREAM = -1  # Trees have the streams from 0.
 
 
@@ -68,13 +67,8 @@ def _grow_best_first(
 
 def feature_orders(seed: int, n_features: int, device: torch.device) -> Tensor:
     """Shuffles of the features. A node draws its features by reading one, from a random place."""
-    n_orders = max(16, _ORDER_CELLS // n_features)
-    step, key = max(1, _SORTED_CELLS // n_features), draw(seed, _ORDER_STREAM)
-    orders = torch.empty(n_orders, n_features, dtype=torch.int32, device=CPU)
-    features = torch.arange(n_features, device=CPU)
-    for numbers in torch.arange(n_orders, device=CPU).split(step):
-        cells = numbers[:, None] * n_features + features
-        keys = draw(key, cells) << 31 | features  # Equal draws keep their order.
-        ordered = torch.from_numpy(np.sort(keys.numpy()))  # NumPy's is many times torch's speed.
-        orders[numbers] = (ordered & (1 << 31) - 1).int()
-    return orders.to(device)
+    n_orders = max(1, min(16, _MOST_ORDER_CELLS // n_features), _ORDER_CELLS // n_features)
+    cells = torch.arange(n_orders * n_features, device=CPU).view(n_orders, -1)
+    keys = draw(draw(seed, _ORDER_STREAM), cells) << 31 | cells[0]  # Equal draws keep their order.
+    ordered = torch.from_numpy(np.sort(keys.numpy()))  # NumPy's is many times torch's speed.
+    return (ordered & (1 << 31) - 1).int().to(device)
