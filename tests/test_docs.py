@@ -49,6 +49,10 @@ def test_an_example_runs_and_leaves_a_fitted_model(name, tmp_path, monkeypatch):
     assert any(getattr(value, "history_", None) for value in names.values())
 
 
+def test_no_example_needs_pandas_which_an_install_does_not_bring():
+    assert not [name for name, code in EXAMPLES.items() if re.search("pandas|as_frame", code)]
+
+
 def test_the_example_of_a_cnn_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = runpy.run_path(str(ROOT / "examples" / "cnn.py"))["main"](epochs=1)
