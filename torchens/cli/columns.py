@@ -46,6 +46,8 @@ class ColumnReader:
         """The column in the very values of `known`, with gaps for any others."""
         if (cells := self.sheet.column(name)).dtype in (pl.Binary, pl.Duration):
             return cells  # These have no spelling to match.
+        if cells.dtype == pl.String and {*cells.unique().to_list()} <= {None, *known}:
+            return cells
         if not known:
             return cells.cast(pl.String).clear(len(cells))
         return pl.Series(known, strict=False).gather(self.positions(name, known).replace(-1, None))

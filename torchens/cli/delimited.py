@@ -6,10 +6,11 @@ cannot say on which line a fault lies.
 
 import csv
 import io
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
+import numpy as np
 import polars as pl
 import webencodings
 
@@ -34,11 +35,11 @@ def text_sheets(
     head = list(islice(lines, HEADER_WITHIN_ROWS))
     header, separator = _header_and_separator(head, expected)
     body = islice(chain(head, lines), header.number, None)
-    names, width, places = header.names, len(header.names), None
-    for texts, places in _batches(body, header, separator):
-        cells = pl.Series(texts, dtype=pl.String).str.strip_chars(PADDING)
-        cells = cells.set(cells == "", None)
-        columns = [cells.gather_every(width, j).alias(n or str(j + 1)) for j, n in enumerate(names)]
+    names, places = header.names, None
+    for cells, places in _batches(body, header, separator):
+        columns = [
+            own.alias(names[j] or str(j + 1)) for j, own in enumerate(_columns(cells, len(places)))
+        ]
         named = pl.DataFrame([own for own, name in zip(columns, names, strict=True) if name])
         nameless = [own for own, name in zip(columns, names, strict=True) if not name]
         yield Sheet(source, named, dialect, places, separator, nameless=nameless)
@@ -85,32 +86,61 @@ def _header_and_separator(head: list[str], expected: Collection[str]) -> tuple[H
 
 
 def _batches(
-    body: Iterable[str], header: Header, separator: str
-) -> Iterator[tuple[list[str], list[int]]]:
+    body: Iterator[str], header: Header, separator: str
+) -> Iterator[tuple[pl.Series, Sequence[int]]]:
     """The cells of the rows that are not empty, one row after another, and each row's line."""
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
-    width, first_line = len(header.names), header.number + 1
-    cells: list[str] = []
-    lines: list[int] = []
-    line = first_line
-    try:
-        for row in reader:
-            if (row and row[0].strip()) or any(map(str.strip, row)):
-                if len(row) != width:
-                    if len(row) < width or any(map(str.strip, row[width:])):
-                        raise ValueError(
-                            f"line {line} has {len(row)} cell(s), but the header on line "
-                            f"{header.number} has {width}. Give each row one cell for each column, "
-                            f"with quotes around text that contains {separator!r}."
-                        )
-                    del row[width:]
-                cells += row
-                lines.append(line)
-                if len(cells) >= _BATCH_CELLS:
-                    yield cells, lines
-                    cells, lines = [], []
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"line {line} has a misplaced or unclosed quote ({error}).") from error
-    if lines:
-        yield cells, lines
+    width, start = len(header.names), header.number + 1
+    while lines := list(islice(body, _BATCH_CELLS // width + 1)):
+        if (cells := _split_if_plain(lines, separator, width)) is not None:
+            yield cells, range(start, start + len(lines))
+            start += len(lines)
+            continue
+        # The last row may have a line break between quotes, and go on below these lines.
+        reader = csv.reader(
+            chain(lines, body), delimiter=separator, skipinitialspace=True, strict=True
+        )
+        texts, places, line = [], [], start
+        try:
+            for row in reader:
+                if (row and row[0].strip()) or any(map(str.strip, row)):
+                    texts += row if len(row) == width else _trimmed(row, line, header, separator)
+                    places.append(line)
+                if (line := start + reader.line_num) >= start + len(lines):
+                    break
+        except csv.Error as error:
+            raise ValueError(f"line {line} has a misplaced or unclosed quote ({error}).") from error
+        if places:
+            yield pl.Series(texts, dtype=pl.String), places
+        start = line
+
+
+def _split_if_plain(lines: list[str], separator: str, width: int) -> pl.Series | None:
+    """The cells, at a third of the reader's cost, if no line has quotes or a fault or is empty."""
+    if '"' in lines[0]:
+        return None
+    texts = pl.Series(lines, dtype=pl.String)
+    is_filled = texts.str.contains(rf"[^\s{separator}]")
+    if texts.str.contains('"', literal=True).any() or not is_filled.all():
+        return None
+    rows = texts.str.split(separator)
+    return rows.explode() if (rows.list.len() == width).all() else None
+
+
+def _trimmed(row: list[str], line: int, header: Header, separator: str) -> list[str]:
+    """Without the empty cells of trailing separators."""
+    width = len(header.names)
+    if len(row) < width or any(map(str.strip, row[width:])):
+        raise ValueError(
+            f"line {line} has {len(row)} cell(s), but the header on line {header.number} has "
+            f"{width}. Give each row one cell for each column, with quotes around text that "
+            f"contains {separator!r}."
+        )
+    return row[:width]
+
+
+def _columns(cells: pl.Series, n_rows: int) -> list[pl.Series]:
+    """From one row after another, with null for empty cells. A slice costs next to nothing."""
+    cells = cells.str.strip_chars(PADDING)
+    order = np.arange(len(cells), dtype=np.uint32).reshape(n_rows, -1).T.ravel()
+    cells = cells.set(cells == "", None).rechunk().gather(order).rechunk()
+    return [cells.slice(start, n_rows) for start in range(0, len(cells), n_rows)]

@@ -33,11 +33,13 @@ def guess_kind(reader: ColumnReader, name: str) -> str | None:
     layout = None if sheet.dialect.date_format == SERIAL else sheet.dialect.date_format
     if not layout and (plain := reader.plain_numbers(name)) is not None:
         return "number" if plain.count() else "category"
+    if not sheet.column(name).str.contains(r"(?i)\d|^(true|false)$").any():
+        return "category"
     cells = sheet.values(name)
     values = cells.drop_nulls()
-    sample = Sample(values)
     if values.is_empty():
         return "category"
+    sample = Sample(values)
     if not sample.mostly_matches(r"\d"):
         return "boolean" if values.str.contains(r"(?i)^(true|false)$").all() else "category"
     if layout and sample.mostly(parse_layout(sample.cells, layout)):

@@ -36,8 +36,11 @@ def find_header(rows: Iterable[tuple[int, list[str]]], expected: Collection[str]
 
     Between equals, the row with more cells filled wins, which passes over titles and notes.
     """
-    wanted, best = {name.strip().casefold() for name in expected}, None
+    wanted = {name.strip().casefold() for name in expected}
+    best: Header | None = None
     for number, row in rows:
+        if best and best.n_expected == len(wanted) and len(row) <= best.n_filled + 1:
+            continue  # It cannot win, and a wide row is slow to look at.
         names = list(map(str.strip, row))
         while names and not names[-1]:
             names.pop()

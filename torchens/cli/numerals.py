@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,7 @@ QUANTITY = (
     rf"|^([A-Z]{{3}} |\pL{{0,3}}\p{{Sc}} ?|\pL{{1,6}}\. ){_DIGITS}$"
     r"|^\pL{1,3} ?-?\d+,[\d,.]+$|^\pL{1,3} -?\d+\.\d+$"
 )
+_FIRST_ROWS = 8
 
 
 def parse_numbers(cells: pl.Series, decimal: str) -> pl.Series:
@@ -58,14 +60,11 @@ def plain_numbers(
     mark = re.escape(decimal or ".")
     fraction = rf"({mark}[0-9]+)?([eE][+-]?[0-9]+)?" if decimal else ""
     shape = rf"^(?:[+-]?(0|[1-9][0-9]{{0,14}}){fraction}|{GAPS})$"
-    for rows in (slice(8), slice(None)):  # Most other columns show themselves at once.
-        if not columns:
-            return {}
-        is_plain = _per_column(pl.concat([own[rows] for own in columns]), shape, len(columns), True)
-        columns = [own for own, kept in zip(columns, is_plain.all(1), strict=True) if kept]
+    # Most other columns show themselves in their first rows.
+    columns = _all_matching(_all_matching(columns, shape, _FIRST_ROWS), shape)
     if not columns:
         return {}
-    cells, n_rows = pl.concat(columns), len(columns[0])
+    cells, n_rows = _joined(columns), len(columns[0])
     uses_mark = _per_column(cells, rf"{mark}[0-9]", len(columns), False).any(1)
     digits = cells.str.replace(",", ".", literal=True) if decimal == "," else cells
     numbers = digits.cast(pl.Float64, strict=False).fill_nan(None).rechunk()
@@ -79,13 +78,27 @@ def shown_marks(columns: Sequence[pl.Series]) -> set[str]:
     """The decimal marks such that some column of numbers can be read with no other."""
     if not columns:
         return set()
-    cells = pl.concat(columns)
+    cells = _joined(columns)
     is_gap = _per_column(cells, f"^(?:{GAPS})$", len(columns), True)
     point, comma = (
         (is_gap | parse_numbers(cells, mark).is_not_null().to_numpy().reshape(is_gap.shape)).all(1)
         for mark in ".,"
     )
     return {mark for mark, shown in {".": point > comma, ",": comma > point}.items() if shown.any()}
+
+
+def _all_matching(
+    columns: Sequence[pl.Series], pattern: str, n_rows: int | None = None
+) -> list[pl.Series]:
+    if not columns:
+        return []
+    cells = _joined([own.slice(0, n_rows) for own in columns])
+    matches = _per_column(cells, pattern, len(columns), True).all(1)
+    return list(compress(columns, matches))
+
+
+def _joined(columns: Sequence[pl.Series]) -> pl.Series:
+    return pl.concat(columns).rechunk()
 
 
 def _per_column(cells: pl.Series, pattern: str, n_columns: int, if_null: bool) -> np.ndarray:

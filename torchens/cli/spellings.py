@@ -50,7 +50,7 @@ def value_key(value: object) -> object:
 
 def rarer_spellings(cells: pl.Series) -> dict[str, str]:
     """Each text that has the `word_key` of a commoner one, and that one."""
-    distinct = cells.unique().drop_nulls().to_list()
+    distinct = [*filter(None, cells.unique().to_list())]
     if len(set(map(word_key, distinct))) == len(distinct):
         return {}
     texts = [text for text, _ in Counter(cells.drop_nulls().to_list()).most_common()]
