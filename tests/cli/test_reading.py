@@ -44,6 +44,7 @@ TWINS = {
     "decimal comma": SEMICOLONS.replace("1250.5", "1250,5"),
     "thousands point": SEMICOLONS.replace("1250.5", "1.250,5"),
     "money": CLEAN.replace("1250.5", '"$1,250.50"').replace(",-3", ",($3.00)"),
+    "quotes": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "title": "Sales, by town\ny,,,\n\n" + CLEAN,
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -93,6 +94,8 @@ def test_twins_of_a_clean_file_read_alike(read, twin):
         (["2024年1月31日"], [datetime(2024, 1, 31)]),
         (["0:30", "12:05 AM", "1:00:01 pm", "100:00:00.5"], [1800, 300, 46801, 360000.5]),
         (["01234", "10115", "20095"], ["01234", "10115", "20095"]),
+        (["10.0.0.1", "1.2.3", "2.0.0"], ["10.0.0.1", "1.2.3", "2.0.0"]),
+        (["31.1.24", "20240201T101500Z"], [datetime(2024, 1, 31), datetime(2024, 2, 1, 10, 15)]),
         (["1st", "2nd", "3rd"], ["1st", "2nd", "3rd"]),
         (["E11.9", "I10.0", "J45.2"], ["E11.9", "I10.0", "J45.2"]),
         (["1 Elm St", "2 Oak St", "9 Ash Rd"], ["1 Elm St", "2 Oak St", "9 Ash Rd"]),
@@ -131,6 +134,9 @@ def test_a_column_gets_the_type_of_its_values(read, cells, values):
         (table("1,200 sq ft", "900 sq ft", "80 m²"), "line 2, .* more than a number"),
         (table("EUR 3.50", "EUR 4", "EUR 12"), "line 2, .* more than a number"),
         (table("R$ 3,50", "R$ 4", "R$ 12"), "line 2, .* more than a number"),
+        (table(*(f"{n} l/100 km" for n in (5, 6, 7))), "line 2, .* more than a number"),
+        (table("1.5 ± 0.2", "2.5 ± 0.1", "3.5 ± 1"), "line 2, .* more than a number"),
+        (table("1/2", "3/4", "1 1/2"), "line 2, .* more than a number"),
         (table("<5", "<10", ">10"), "line 2, .* more than a number"),
         (table("$5", "$6", "€7"), "line 4, column 'x': '€7' is in another currency"),
         (table(*[0, 1] * 9, "refused", "unsure", "absent"), "line 20, .* is not a number"),
@@ -143,7 +149,7 @@ def test_a_column_gets_the_type_of_its_values(read, cells, values):
         ("x,,y\n1,5,a\n2,6,b\n", "column 2 has values, but no name"),
         ("x,y\n1,a\n".encode("utf-16-le"), "line 1 holds zero bytes.* --encoding"),
         (b"PAR1 and no more", "damaged"),
-        (b"PK\x03\x04", "damaged workbook, or an archive"),
+        (b"PK\x03\x04", "cannot be read as a workbook"),
     ],
 )
 def test_faults_are_named(read, text, message):
@@ -193,6 +199,14 @@ def test_blocks_may_end_anywhere(read, monkeypatch, encoding):
     assert read(TWINS["crlf"].encode(encoding)).features.to_dict(as_series=False) == FEATURES
     with pytest.raises(ValueError, match="line 5 has 1 cell"):
         read((TWINS["crlf"] + "end").encode(encoding))
+
+
+def test_a_batch_may_end_within_quotes(read, monkeypatch):
+    monkeypatch.setattr("torchens.cli.delimited._BATCH_CELLS", 1)
+    text = 'x,y\nu,a\n"v\nw,z\nv",b\n\nw,a\n'
+    assert read(text).features["x"].to_list() == ["u", "v\nw,z\nv", "w"]
+    with pytest.raises(ValueError, match="line 8 has 1 cell"):
+        read(text + "end")
 
 
 SALES = "shop,size,y\n" + "".join(f"s{i},{i},{i + 0.25}\n" for i in range(1, 7))

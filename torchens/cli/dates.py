@@ -12,7 +12,7 @@ _NAMED_DAYS = [
     *(f"%d{mark}%B{mark}{year}" for year in ("%y", "%Y") for mark in (" ", "-", "/", "")),
     *("%B %d, %Y", "%B %d %Y", "%d %B, %Y"),
 ]
-_MONTHS = ["%Y-%m", "%m/%Y", "%B %Y", "%B-%Y"]
+_OTHERS = ["%Y-%m", "%m/%Y", "%B %Y", "%B-%Y", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"]
 _CLOCKS = ["%H:%M:%S%.f", "%H:%M", "%H:%M:%S%.f%#z", "%H:%M%#z"]
 _TIMES = [*(mark + clock for mark in " T" for clock in _CLOCKS), " %I:%M %p", " %I:%M:%S %p"]
 _WEEKDAY = r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )"
@@ -28,7 +28,8 @@ _DAY = r"\d\d?(st|nd|rd|th|\.)?"
 _SHAPES = [
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d{4}\pL ?\d\d?\pL ?\d\d?\pL",
     r"\d\d?[-/]\d\d?[-/](\d\d){1,2}",
-    r"\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d",
+    r"\d\d?\. ?\d\d?\. ?\d{4}|[0-3]?\d\.(0?[1-9]|1[0-2])\.\d\d",
+    r"\d{8}T\d{6}Z?",
     rf"{_DAY}[-/ ]?{_MONTH}([-/, ]*(\d\d){{1,2}})?",
     rf"{_MONTH}[-/ ]({_DAY}[-/, ]+)?(\d\d){{1,2}}|{_YEAR}[-/ ]{_MONTH}([-/ ]\d\d?)?",
     rf"{_DAY}[- ](de )?\pL{{3,10}}\.?[- ](de )?{_YEAR}",  # The month in another language.
@@ -49,7 +50,7 @@ def parse_dates(cells: pl.Series, layout: str | None, *, day_first: bool) -> pl.
         if (first := _tidied(left.head(1)))[0] != left[0]:
             left = _tidied(left)
         known = [day + time for day in days for time in _TIMES] if ":" in first[0] else days
-        fitting = next((own for own in known + _MONTHS if _parsed(first, own).count()), None)
+        fitting = next((own for own in known + _OTHERS if _parsed(first, own).count()), None)
         if fitting is None:
             break
         instants = instants.scatter(rows, _parsed(left, fitting))

@@ -58,10 +58,11 @@ def _blocks_of_lines(file: io.BufferedReader, encoding: str) -> Iterator[list[st
             yield lines
     except UnicodeDecodeError as error:
         good = error.object[: error.start].decode(error.encoding, "replace")
+        name = error.encoding if error.encoding.startswith("utf") else encoding  # A mark overrules.
         *lines, last = _lines(f"{rest}{good}\ufffd")
         raise ValueError(
             f"line {n_done + len(lines) + 1}, character {len(last)}: {quoted(last[-20:])} is not "
-            f"{encoding} text. {_OTHER_ENCODING}"
+            f"{name} text. {_OTHER_ENCODING}"
         ) from error
     yield [rest]
 

@@ -108,13 +108,18 @@ def _refuse_quantities(sheet: Sheet, cells: pl.Series, sample: Sample) -> None:
     """A model keeps no units, so it could not tell 12 lb at prediction from 12 kg in training."""
     if sample.n_distinct <= 2:  # Two values split the rows alike as categories.
         return
-    if sample.mostly_matches(numerals.QUANTITY) and not sample.mostly_matches(numerals.ORDINAL):
+    pattern = numerals.QUANTITY
+    tails = sample.cells.str.replace(numerals.LEADING_NUMBER, "")
+    tails = tails.filter(sample.cells.str.contains(rf"{numerals.LEADING_NUMBER} \D"))
+    if len(tails):  # However long it is, what follows most numbers alike is a unit.
+        pattern += rf"|{numerals.LEADING_NUMBER}{pl.escape_regex(tails.mode().sort()[0])}$"
+    if sample.mostly_matches(pattern) and not sample.mostly_matches(numerals.ORDINAL):
         is_bare = numerals.parse_numbers(cells, ".").is_not_null()
         cause = (
             "is more than a number. Keep units and signs out of the cells or, if the column holds "
             "categories, name it with --category."
         )
-        raise sheet.fault(cells, cells.str.contains(numerals.QUANTITY) & ~is_bare, cause)
+        raise sheet.fault(cells, cells.str.contains(pattern) & ~is_bare, cause)
 
 
 def _may_be_serials(numbers: pl.Series) -> bool:

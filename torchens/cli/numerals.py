@@ -12,12 +12,14 @@ from torchens.cli.spellings import GAPS
 CLOCK = r"(?i)^(?<sign>-?)(?<h>\d+):(?<m>[0-5]\d)(?::(?<s>[0-5]\d(?:\.\d+)?))?\s?(?<half>[ap]m)?$"
 PADDED = r"^0\d+$"
 ORDINAL = r"(?i)^\d+(st|nd|rd|th)$"
-_DIGITS = r"[-+\u2212]?(\d[\d.,'\s]*|[.,]\d+)"
+_DIGITS = r"[-+\u2212]?((\d{1,3}([.,'\s]\d{3})+|\d+)([.,]\d+)?|[.,]\d+)"
+LEADING_NUMBER = f"^{_DIGITS}"
 _UNIT = r"[^\d\s]{1,12}[23]?|[\p{Ll}. /]{1,20}"
-# Numbers with something else: 12 kg, <5, EUR 3, ca. 1.5, R$12, ="12".
+# Numbers with something else: 12 kg, <5, EUR 3, ca. 1.5, R$12, ="12", 1.5 +- 0.2.
 QUANTITY = (
     rf"^[<>~=\u2248\u2264\u2265'\x22\s]*{_DIGITS}({_UNIT})?$"
-    rf"|^([A-Z]{{3}} |\pL{{0,3}}\p{{Sc}} ?|\pL{{1,6}}\. ){_DIGITS}$"
+    rf"|^([A-Z]{{3}} |USD|EUR|GBP|CHF|\pL{{0,3}}\p{{Sc}} ?|\pL{{1,6}}\. ){_DIGITS}$"
+    r"|^-?\d+[.,]\d+([\s\xb1]|[dD][+-]\d)|^\d+' ?[\d.]+\x22?$|^(\d+ )?\d{1,3}/\d{1,3}$"
     r"|^\pL{1,3} ?-?\d+,[\d,.]+$|^\pL{1,3} -?\d+\.\d+$"
 )
 _FIRST_ROWS = 8

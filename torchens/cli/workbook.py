@@ -82,7 +82,7 @@ def _reading() -> Iterator[None]:
         raise ValueError("the workbook has a password. Save a copy without one.") from error
     except (calamine.CalamineError, OSError) as error:
         raise ValueError(
-            f"the file is a damaged workbook, or an archive that must be unpacked ({error})."
+            f"the file cannot be read as a workbook ({error}). Unpack it if it is an archive."
         ) from error
 
 
