@@ -50,9 +50,11 @@ def test_an_index_out_of_range_is_refused(name, tmp_path):
 def test_layers_that_do_not_fit_together_are_refused(part, tmp_path):
     path, header, tensors = saved("mlp", tmp_path)
     key = f"networks_.0.{part}"
-    write(path, header, tensors | {key: tensors[key][..., :-1].clone()})
-    with pytest.raises(ValueError, match="damaged"):
-        load(path)
+    own = tensors[key]
+    for changed in own[..., :-1].clone(), torch.cat([own, own], min(1, own.dim() - 1)):
+        write(path, header, tensors | {key: changed})
+        with pytest.raises(ValueError, match="damaged"):
+            load(path)
 
 
 @pytest.mark.parametrize("name", ["neighbours", "vote"])

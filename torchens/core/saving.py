@@ -20,6 +20,7 @@ from torchens.data.table import CPU
 
 FORMAT_VERSION = 1
 _HEADER = "torchens"
+_TRIED_ROWS = 7  # A wrong shape is unlikely to broadcast against these.
 _SIGNS_OF_DAMAGE = (
     *(ArithmeticError, AssertionError, AttributeError),
     *(LookupError, RuntimeError, TypeError),
@@ -97,14 +98,14 @@ def _try_out(model: Any) -> None:
     """With every index known to be in range, torch itself finds shapes that do not fit together."""
     if not model.n_features_in_:
         return
-    x = torch.zeros(2, model.n_features_in_, dtype=torch.float64, device=CPU)
+    x = torch.zeros(_TRIED_ROWS, model.n_features_in_, dtype=torch.float64, device=CPU)
     x[1] = torch.nan
     try:
         with torch.no_grad(), torchens.use_engine("tensor"):  # It has nothing to compile.
             outputs = model(x)
     except (ValueError, *_SIGNS_OF_DAMAGE) as error:
         raise ValueError("it is damaged, as its parts do not fit together") from error
-    if hasattr(model, "predict_proba") and outputs.shape != (2, len(model.classes_)):
+    if hasattr(model, "predict_proba") and outputs.shape != (_TRIED_ROWS, len(model.classes_)):
         raise ValueError("it is damaged, as its outputs do not match its classes")
 
 
