@@ -11,6 +11,7 @@ from tests.core.edits import edits
 from tests.core.test_saving import read, write
 from tests.zoo import FRAME, MAKERS, answer, fitted, tiny_network
 from torchens import load
+from torchens.core.component import from_json_tensor, json_tensor
 
 # Whole numbers that only describe the fit, and that nothing looks anything up by.
 _RECORDS = "rows_", "fold_marks_", "codes_"
@@ -104,6 +105,15 @@ def test_a_file_without_its_checksum_is_refused(tmp_path):
     save_file(tensors, path, {"torchens": json.dumps(header)})
     with pytest.raises(ValueError, match="checksum"):
         load(path)
+
+
+def test_a_file_cannot_have_a_factory_make_a_vast_network(tmp_path):
+    path, header, tensors = saved("network", tmp_path)
+    key = "networks_.0.body._extra_state"
+    state = from_json_tensor(tensors[key]) | {"sizes": [10**12, 1]}
+    write(path, header, tensors | {key: json_tensor(state)})
+    with pytest.raises(ValueError, match="none of `modules` has its layers and shapes"):
+        loaded("network", path)
 
 
 def test_a_file_cannot_ask_for_a_vast_array(tmp_path):

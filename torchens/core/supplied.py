@@ -9,6 +9,7 @@ import inspect
 import json
 import re
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -43,7 +44,10 @@ class Supplied(Component):
         self.sizes = saved["sizes"] and tuple(saved["sizes"])
         if saved["is_module"]:
             tensors = {k.removeprefix(inside): v for k, v in state.items() if k.startswith(inside)}
-            built = (_built(item, self.sizes) for item in offered())
+            likely = (
+                item for item in offered() if _may_fit(item, self.sizes, saved["kinds"], tensors)
+            )
+            built = (_built(item, self.sizes) for item in likely)
             fitting = [m for m in built if m is not None and _fits(m, saved["kinds"], tensors)]
         else:
             fitting = [item for item in offered() if [name_of(item)] == saved["kinds"]]
@@ -121,6 +125,16 @@ def _built(item: Any, sizes: tuple[int, int] | None) -> nn.Module | None:
     with seeded(0):
         module = item(*sizes or ())
     return module if isinstance(module, nn.Module) else None
+
+
+def _may_fit(
+    item: Any, sizes: tuple[int, int] | None, kinds: list[str], tensors: dict[str, Tensor]
+) -> bool:
+    """Sizes beyond the saved weights are first tried without memory, as they could take all."""
+    if sizes and max(sizes) > sum(tensor.numel() for tensor in tensors.values()):
+        with suppress(Exception), torch.device("meta"):  # Not every factory can work there.
+            return (outline := _built(item, sizes)) is not None and _fits(outline, kinds, tensors)
+    return True
 
 
 def _fits(module: nn.Module, kinds: list[str], tensors: dict[str, Tensor]) -> bool:
