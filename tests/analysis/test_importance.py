@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -11,6 +10,7 @@ from scipy import sparse
 from sklearn.linear_model import LinearRegression
 
 import torchens as te
+from tests.optional import names_of, pl
 from torchens.analysis import permutation_importance
 
 X = np.random.default_rng(0).normal(size=(2000, 3))
@@ -26,7 +26,7 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("container", names_of(CONTAINERS))
 @pytest.mark.parametrize(
     "model",
     [te.Ridge(1e-9), LinearRegression(), te.BaggingRegressor(LinearRegression(), 2)],

@@ -1,12 +1,12 @@
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
 from scipy import sparse
 
+from tests.optional import pl, polars_case
 from torchens import ForestSelector, RandomForestRegressor
 
 RNG = np.random.default_rng(0)
@@ -28,7 +28,9 @@ def test_planted_columns_beat_noise_with_many_levels(y):
     assert_frame_equal(model.transform(FRAME.iloc[:, ::-1]), FRAME[["b", "d", "city"]])
 
 
-@pytest.mark.parametrize("convert", [np.float32, sparse.coo_array, torch.tensor, pl.DataFrame])
+@pytest.mark.parametrize(
+    "convert", [np.float32, sparse.coo_array, torch.tensor, polars_case(lambda: pl.DataFrame)]
+)
 def test_the_scores_are_the_forests_and_the_container_is_kept(convert):
     given, forest = convert(X), RandomForestRegressor(10, random_state=1)
     model = ForestSelector(0.5, estimator=forest).fit(given, VALUES)

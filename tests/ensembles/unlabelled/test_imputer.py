@@ -3,7 +3,6 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -11,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal
 from scipy import sparse
 
+from tests.optional import names_of, pl, polars_case
 from torchens import ForestImputer
 
 # Each column holds one value where `key` is 0 and another where it is 1, so its gaps are known.
@@ -35,14 +35,14 @@ CONTAINERS = {
     "pandas objects": lambda columns: pd.DataFrame(columns, dtype=object),
     "pandas": lambda columns: pd.DataFrame(columns, [7] * 40, dtype=object).astype(NULLABLE),
     "pandas on Arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
-    "polars": pl.DataFrame,
+    "polars": lambda columns: pl.DataFrame(columns),
     "polars enum": lambda columns: pl.DataFrame(columns, {**pl.DataFrame(TRUTH).schema, **ENUM}),
     "Arrow": pa.table,
     "Arrow batch": lambda columns: pa.record_batch(
         {**columns, "text": pa.array(columns["text"]).dictionary_encode()}
     ),
 }
-ENUM = {"text": pl.Enum(["Oslo", "Lima", "Bern"]), "small": pl.Int8}
+ENUM = pl and {"text": pl.Enum(["Oslo", "Lima", "Bern"]), "small": pl.Int8}
 
 
 def imputer(**settings):
@@ -51,7 +51,7 @@ def imputer(**settings):
     )
 
 
-@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("name", names_of(CONTAINERS))
 def test_a_frame_comes_back_whole_with_its_dtypes(name):
     gappy, truth = CONTAINERS[name](GAPPY), CONTAINERS[name](TRUTH)
     filled = imputer(max_features=None).fit_transform(gappy)
@@ -64,7 +64,9 @@ def test_a_frame_comes_back_whole_with_its_dtypes(name):
     assert gappy.equals(CONTAINERS[name](GAPPY))
 
 
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table], ids=["pd", "pl", "pa"])
+@pytest.mark.parametrize(
+    "frame", [pd.DataFrame, polars_case(lambda: pl.DataFrame), pa.table], ids=["pd", "pl", "pa"]
+)
 @pytest.mark.parametrize("gap", [None, np.nan])
 def test_a_new_row_is_filled_whatever_dtype_its_lone_gap_has(frame, gap):
     names = ["key", "text", "day", "fraction", "flag"]
