@@ -107,8 +107,13 @@ def test_scores_that_cannot_fit_in_memory_are_refused(cls, monkeypatch):
 @pytest.mark.cpu_only("It is the host's memory that the system grants without having it.")
 def test_bins_that_cannot_fit_in_memory_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "_memory", lambda: 10**7)
+    model, thin = te.RandomForestClassifier(1, max_depth=2), sparse.eye_array(6000)
     with pytest.raises(MemoryError, match="6,000 rows and 6,000 columns"):
-        te.RandomForestClassifier().fit(sparse.eye_array(6000), CODES % 2)
+        model.fit(np.broadcast_to(np.float32(0), thin.shape), CODES % 2)
+    with pytest.raises(MemoryError, match="6,000 rows and 6,000 columns"), te.use_engine("tensor"):
+        model.fit(thin, CODES % 2)
+    with te.use_engine("numba"):  # It keeps only the stored cells.
+        assert model.fit(thin, CODES % 2).n_features_in_ == 6000
 
 
 @pytest.mark.cpu_only("A card has its own error.")

@@ -50,6 +50,8 @@ class Timing(NamedTuple):
 
     @property
     def ratio(self) -> float:
+        if np.isnan(self.our_mb) and np.isnan(self.peer_mb):  # Neither finished.
+            return np.nan
         is_tie = 0 < self.ours - self.peer <= _TIES.get(self.step, 1e-4)
         return 1.0 if is_tie else self.peer / max(self.ours, 1e-6)
 

@@ -69,6 +69,12 @@ def check_room(n_bytes: int, device: torch.device, contents: str) -> None:
         )
 
 
+def check_room_for_bins(n_rows: int, n_columns: int, device: torch.device) -> None:
+    """For trees that hold every cell's bin, by row and by column."""
+    cells = f"two bytes for each cell of {n_rows:,} rows and {n_columns:,} columns, even zeros"
+    check_room(2 * n_rows * n_columns, device, cells)
+
+
 def check_room_for_scores(n_rows: int, width: int, n_bytes: int, device: torch.device) -> None:
     """For a fit that holds so many bytes for each row and each class or output."""
     contents = f"the scores of {n_rows:,} rows in {width:,} classes or outputs"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchens import ranks
 from torchens.data.dataset import Dataset
-from torchens.data.limits import check_room
+from torchens.data.limits import check_room_for_bins
 from torchens.trees import rules
 from torchens.trees.binning import BinnedTable
 from torchens.trees.frontier import feature_orders, grow_frontier
@@ -38,9 +38,8 @@ class Grower(TreeTrainer):
         max_bins: int,
         oblique: bool = False,
     ) -> None:
-        n_rows, n_columns = data.table.n_rows, data.table.n_columns
-        cells = f"two bytes for each cell of {n_rows:,} rows and {n_columns:,} columns, even zeros"
-        check_room(2 * n_rows * n_columns, data.table.device, cells)
+        n_dense = int((~data.table.sparse_columns()).sum())
+        check_room_for_bins(data.table.n_rows, n_dense, data.table.device)
         super().__init__(data, seed, oblique)
         self.binned = BinnedTable(self.table, self.used, data.weights, max_bins, self.engine)
         self.bins = self._lay_out(self.binned.bins)

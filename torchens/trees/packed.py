@@ -71,6 +71,7 @@ def sum_trees(
 ) -> Tensor:
     """The weighted sum (rows, outputs) of the trees' outputs, or of their votes for a class."""
     engine = engine_for(table.device)
+    cells = engine.prediction_cells
 
     is_plain = len(table.blocks) == 1 and (maps is None or maps.source.shape[0] == 0)
     if is_plain and not isinstance(table.blocks[0], Tensor | LazyBlock):
@@ -78,12 +79,12 @@ def sum_trees(
         sums = engine.sum_sparse_trees(trees, table.blocks[0], weights) if skip is None else None
         if sums is not None:
             return sums
+        cells //= 4  # Its trees are deep, and come back to each row often: it must stay in cache.
 
     def sum_rows(rows: slice, x: Tensor) -> Tensor:
         x = x if maps is None else maps.derive(x)
         return engine.sum_trees(trees, x, weights, vote, None if skip is None else skip[:, rows])
 
-    cells = engine.prediction_cells
     return table.map_rows(
         sum_rows, cells if maps is None else maps.cells_for(table.n_columns, cells)
     )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchens.data.limits import check_room_for_bins
 from torchens.trees.engines.tensor import (
     leaf_draws,
     permutation,
@@ -101,6 +102,7 @@ class TensorEngine:
 
     def lay_out(self, bins: SparseBins) -> Any:
         """What `start` is to find in `Growth.bins`."""
+        check_room_for_bins(bins.dense.shape[1], len(bins.n_bins), bins.dense.device)
         by_column = bins.by_column()
         return Bins(self.transpose(by_column), by_column, bins.n_bins, bins.is_subset)
 
