@@ -82,11 +82,11 @@ def test_no_penalty_gives_the_odds_of_each_group(settings):
     assert_allclose([model.intercept_[0], model.coef_[0, 0]], np.log([1 / 3, 9]), atol=1e-6)
 
 
-@pytest.mark.parametrize(("width", "n_classes"), [(90, 3), (20_000, 2)], ids=["dense", "sparse"])
+@pytest.mark.parametrize(("width", "n_classes"), [(450, 3), (20_000, 2)], ids=["dense", "sparse"])
 def test_a_machine_with_more_columns_than_rows_reaches_the_optimum_at_once(width, n_classes):
     rng = np.random.default_rng(0)
     x = sparse.random_array((60, width), density=80 / width, rng=rng, format="csr")
-    x, y = x if width > 90 else x.toarray() - 0.4, rng.integers(n_classes, size=60)
+    x, y = x if width > 450 else x.toarray(), rng.integers(n_classes, size=60)
     ours, theirs = LinearSVC().fit(x, y, WEIGHTS[:60]), exact_svc().fit(x, y, WEIGHTS[:60])
     assert_same_model(ours, theirs, x, 1e-3)
     assert ours.n_iter_ <= 3

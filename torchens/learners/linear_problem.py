@@ -15,7 +15,6 @@ from torchens.learners.linear_losses import Loss, Softmax, SquaredHinge
 type Inverse = Callable[[Tensor], Tensor]
 
 _MOST_COUPLED = 10  # Classes
-_FEW_ROWS = 16
 _MOST_HESSIAN_WIDTH = 400  # Beyond it, only the diagonal is used.
 _MOST_STARTING_WIDTH = 64  # Beyond it, an easy problem is solved in the time of one Hessian.
 _CHEAP_HESSIAN = 1 << 21  # Multiplications
@@ -55,7 +54,8 @@ class Problem:
 
     def better_start(self) -> Tensor | None:
         """Parameters that may be nearer the optimum than zeros are."""
-        is_wide = self.x.shape[1] > self.x.shape[0] > _FEW_ROWS and self.loss.weights.is_cpu
+        n_rows, width = self.x.shape  # With a Hessian, Newton's steps need no help.
+        is_wide = width > max(n_rows, _MOST_HESSIAN_WIDTH) and self.loss.weights.is_cpu
         is_plain = self.penalty > 0 and not self._to_intercept[:-1].any()
         if not (isinstance(self.loss, SquaredHinge) and is_wide and is_plain):
             return None
