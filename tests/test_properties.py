@@ -10,6 +10,7 @@ from sklearn.base import clone, is_regressor
 
 import torchens as te
 from tests.zoo import MAKERS, answer, tiny_network
+from torchens.trees import levels
 
 SEEDS = range(4)
 # Left to itself, boosting draws columns and cuts, and sizes its trees by the number of rows.
@@ -35,6 +36,7 @@ UNSAMPLED = ORDINARY_TREES | {
 }
 _NUMBERS = {"normal": lambda z: z, "whole": lambda z: (3 * z).round(), "skewed": lambda z: 20**z}
 _OTHERS = {
+    # Up to eight categories are split by subsets for any number of rows.
     "text": lambda z: np.char.add("level ", (2 * z).clip(-3, 4).astype(int).astype(str)),
     "date": lambda z: pd.Timestamp("2024-01-01") + pd.to_timedelta((50 * z).round(), "D"),
     "flag": lambda z: z > 0,
@@ -79,9 +81,18 @@ def test_whole_weights_are_repeated_rows(name):
 
 
 @pytest.mark.parametrize("name", ORDINARY_TREES)
-def test_a_rising_function_of_each_column_keeps_the_training_predictions(name):
-    for seed in SEEDS:
-        model, (X, values) = ORDINARY_TREES[name], random_table(seed)
+def test_a_rising_function_of_each_column_keeps_the_training_predictions(name, monkeypatch):
+    # A row is learned by its category's mean in other folds, but predicted by the mean in all. It
+    # may then reach a node as a new row does, between two values whose midpoint is the threshold.
+    # Only that is set aside: here both are the mean in all folds.
+    def in_sample(data, column, *arguments):
+        codes = data.table.column(column).nan_to_num(data.table.levels[column]).long()
+        return [(means, means[codes]) for means, _ in derive(data, column, *arguments)]
+
+    derive = levels._derive
+    monkeypatch.setattr(levels, "_derive", in_sample)
+    for seed in range(6):
+        model, (X, values) = ORDINARY_TREES[name], random_table(seed, with_many_levels=True)
         y = target_for(model, values, seed)
         bent = X.assign(**{column: 5 * np.arcsinh(X[column]) ** 3 + 2 for column in _NUMBERS})
         assert_array_equal(answer(fitted(model, bent, y), bent), answer(fitted(model, X, y), X))
