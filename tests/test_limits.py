@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import sparse
 
 import torchens as te
@@ -56,9 +57,32 @@ def test_many_true_classes_are_learned(y):
     assert te.KNeighborsClassifier(1).fit(rows, y).score(rows, y) == 1
 
 
+@pytest.mark.parametrize(("n_classes", "n_each"), [(120, 2), (1500, 4)])
+def test_scattered_numbers_that_all_recur_are_classes(n_classes, n_each):
+    y = np.tile(10_000 + np.random.default_rng(0).choice(90_000, n_classes, replace=False), n_each)
+    assert te.KNeighborsClassifier(1).fit(X[: len(y)], y).score(X[: len(y)], y) == 1
+
+
+def test_amounts_are_refused_however_many_rows_there_are():
+    y = np.random.default_rng(0).normal(5000, 500, 300_000).round()
+    with pytest.raises(ValueError, match="amounts"):
+        te.GaussianNB().fit(y[:, None], y)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_a_categorical_dtype_declares_any_labels_to_be_classes(library):
+    module, labels = pytest.importorskip(library), 7 * np.arange(1200)
+    y = {
+        "pandas": lambda: module.Categorical(labels),
+        "polars": lambda: module.Series(labels.astype(str), dtype=module.Categorical),
+        "pyarrow": lambda: module.array(labels).dictionary_encode(),
+    }[library]()
+    assert te.KNeighborsClassifier(1).fit(X[:1200], y).score(X[:1200], y) == 1
+
+
 def test_too_many_classes_are_refused():
     with pytest.raises(ValueError, match="at most 100,000 classes"):
-        limits.check_classes(np.arange(100_001), 10**7)
+        limits.check_classes(np.arange(100_001), torch.arange(100_001), are_declared=True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torchens.data.samples import Samples, is_loader, open_samples
 from torchens.data.schema import SAMPLES, Schema
 from torchens.data.stored import Stored
 from torchens.data.table import Table
-from torchens.data.targets import open_target, read_labels, read_values, to_numpy
+from torchens.data.targets import is_categorical, open_target, read_labels, read_values, to_numpy
 from torchens.data.weights import moderated, read_weights
 
 
@@ -136,7 +136,7 @@ def read_dataset(
         are_new = classes is None
         target, classes = read_labels(y, classes, unseen_ok=unseen_labels_ok)
         if are_new:
-            limits.check_classes(classes, len(target))
+            limits.check_classes(classes, target, are_declared=is_categorical(y))
     else:
         target, classes = torch.from_numpy(y) if classification is None else read_values(y), None
     if schema is None:

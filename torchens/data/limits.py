@@ -18,6 +18,7 @@ MOST_MEMBERS = 1_000_000
 MOST_THREADS = 1024
 
 _SOME_CLASSES, _MANY_CLASSES = 100, 1000
+_LONE_SHARE = 0.03
 _SURELY_THERE = 1 << 26
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -37,21 +38,22 @@ def check_columns(n_columns: int) -> None:
         )
 
 
-def check_classes(classes: np.ndarray, n_rows: int) -> None:
-    """Refuse too many, and labels that are plainly amounts or identifiers. They come sorted."""
-    count = len(classes)
+def check_classes(classes: np.ndarray, codes: torch.Tensor, *, are_declared: bool) -> None:
+    """Refuse too many, and amounts or identifiers that no dtype declares to be classes."""
+    count, n_rows = len(classes), len(codes)
     if count <= _SOME_CLASSES:
         return
     found = f"The target y has {count:,} different values in {n_rows:,} rows"
-    if _are_amounts(classes) and (count > _MANY_CLASSES or n_rows < 3 * count):
+    is_doubtful = not are_declared and (count > _MANY_CLASSES or n_rows < 3 * count)
+    if is_doubtful and _are_amounts(classes, codes):
         raise ValueError(
             f"{found}, from {classes[0]} to {classes[-1]}: they look like amounts, and not like "
-            "classes. Use a regressor, or give true classes as text or as codes from 0."
+            "classes. Use a regressor, or give true classes as text or in a categorical dtype."
         )
-    if count > _MANY_CLASSES and n_rows < 2 * count:
+    if is_doubtful and count > _MANY_CLASSES and n_rows < 2 * count:
         raise ValueError(
             f"{found}, so most rows would be a class of their own. Check that y is no identifier; "
-            "use a regressor for amounts, or merge rare classes."
+            "use a regressor for amounts, or give true classes in a categorical dtype."
         )
     if count > MOST_CLASSES:
         raise ValueError(
@@ -92,11 +94,14 @@ def explaining_lack_of_memory(job: str) -> Iterator[None]:
         raise MemoryError(f"There is not enough memory for {job}.") from error
 
 
-def _are_amounts(classes: np.ndarray) -> bool:
-    """Codes count from 0 or 1, though a sample of the rows may lack a fifth of them."""
+def _are_amounts(classes: np.ndarray, codes: torch.Tensor) -> bool:
+    """Amounts thin out into values that occur once, however many rows there are."""
     least, most = classes[[0, -1]].tolist()
     is_number = isinstance(least, Real | Decimal) and classes.dtype.kind not in "mM"
-    return is_number and not -1 <= least <= most <= 1.25 * len(classes)
+    # Codes count from 0 or 1, though a sample of the rows may lack a fifth of them.
+    if not is_number or -1 <= least <= most <= 1.25 * len(classes):
+        return False
+    return int((codes.cpu().bincount() == 1).sum()) > _LONE_SHARE * len(classes)
 
 
 def _memory() -> float:

@@ -78,6 +78,13 @@ def open_target(y: Any, n_rows: int, *, classification: bool, owner: str) -> Any
     return library(y).series[0] if library else y[:, 0]
 
 
+def is_categorical(y: Any) -> bool:
+    """Whether it has such a dtype in pandas, polars or Arrow."""
+    kind = getattr(y, "dtype", getattr(y, "type", None))
+    name = type(getattr(kind, "pyarrow_dtype", kind)).__name__
+    return name in ("CategoricalDtype", "Categorical", "Enum", "DictionaryType")
+
+
 def read_values(y: Any) -> Tensor:
     """A regression target as float64 (rows, outputs)."""
     if isinstance(y, Tensor):
