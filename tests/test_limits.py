@@ -140,6 +140,26 @@ def test_bins_that_cannot_fit_in_memory_are_refused(monkeypatch):
         assert model.fit(thin, CODES % 2).n_features_in_ == 6000
 
 
+@pytest.mark.parametrize(
+    ("groups", "files", "swap_kib"),
+    [
+        ("0::/", {"memory.max": 5000}, 0),
+        ("0::/job/step", {"job/memory.max": 5000, "job/step/memory.max": "max"}, 0),
+        ("4:memory:/job\n1:cpu:/\n0::/", {"memory/job/memory.limit_in_bytes": 5000}, 0),
+        ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": 5000}, 0),
+        ("0::/", {"memory.max": 5000 - 2048}, 2),
+    ],
+    ids=["container", "inherited", "version 1", "container in version 1", "swap"],
+)
+def test_memory_is_that_of_the_tightest_cgroup_and_the_swap(groups, files, swap_kib, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in files.items()}
+    files |= {"proc/self/cgroup": groups, "proc/meminfo": f"SwapTotal:   {swap_kib} kB"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert limits._memory(tmp_path) == 5000
+
+
 @pytest.mark.cpu_only("A card has its own error.")
 def test_an_allocation_that_fails_names_the_job():
     model = te.MLPClassifier(hidden_layer_sizes=2**30, n_heads=2**20)  # Beyond any address space.

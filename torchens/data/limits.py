@@ -20,7 +20,6 @@ MOST_THREADS = 1024
 _SOME_CLASSES, _MANY_CLASSES = 100, 1000
 _LONE_SHARE = 0.03
 _SURELY_THERE = 1 << 26
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_rows(n_rows: int) -> None:
@@ -104,14 +103,31 @@ def _are_amounts(classes: np.ndarray, codes: torch.Tensor) -> bool:
     return int((codes.cpu().bincount() == 1).sum()) > _LONE_SHARE * len(classes)
 
 
-def _memory() -> float:
-    """The least of the machine's memory and the limits on this process, where they can be read."""
-    limits = [math.inf]
+def _memory(root: Path = Path("/")) -> float:
+    """The most that this process could hold, by the limits that can be read. Swap counts."""
+    resident, addressed, swap = [*_group_limits(root)], math.inf, 0
     with suppress(ImportError):
         import resource
 
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    with suppress(OSError, ValueError):
-        limits.append(int(_CONTAINER_LIMIT.read_text()))
-    return min(limit for limit in limits if limit > 0)
+        resident.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            addressed = cap
+    with suppress(OSError, IndexError):
+        swap = 1024 * int((root / "proc/meminfo").read_text().split("SwapTotal:")[1].split()[0])
+    return min(min(resident, default=math.inf) + swap, addressed)
+
+
+def _group_limits(root: Path) -> Iterator[int]:
+    """Those of its cgroup and of all above it, as a container, Slurm or systemd sets them."""
+    try:
+        groups = [
+            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
+        ]
+    except OSError:
+        return
+    for _, controller, path in groups:
+        if controller in ("", "memory"):  # Version 2 has one unnamed hierarchy.
+            name, own = "memory.limit_in_bytes" if controller else "memory.max", Path(path[1:])
+            for group in own, *own.parents:
+                with suppress(OSError, ValueError):  # Without a limit, it may say "max".
+                    yield int((root / "sys/fs/cgroup" / controller / group / name).read_text())
