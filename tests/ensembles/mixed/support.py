@@ -26,7 +26,7 @@ class Says(ClassifierMixin, BaseEstimator):
         self.labels, self.chances, self.classes_ = labels, chances, np.array(labels)
 
     def predict_proba(self, X):
-        return np.tile(self.chances, (len(X), 1))
+        return np.tile(self.chances, (np.shape(X)[0], 1))
 
     def predict(self, X):
         return self.classes_[self.predict_proba(X).argmax(1)]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn import ensemble, naive_bayes, svm, tree
 from sklearn.base import clone
 from sklearn.metrics import mean_absolute_error
@@ -61,6 +62,17 @@ def test_ties_are_fair_and_do_not_depend_on_the_batch(weights):
     assert set(answers) == {"a", "b"}
     assert np.mean(answers == "a") == pytest.approx(0.5, abs=0.1)
     assert_array_equal(model.predict(X[::-3]), answers[::-3])
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e-15, 2.0**32, 1e22])
+def test_ties_are_fair_in_any_unit_and_alike_for_sparse_rows(unit):
+    rng = np.random.default_rng(0)
+    shape = 1000, X.shape[1]
+    rows = unit * rng.integers(1, 10**4, shape) * (rng.random(shape) < [1, *[0.5] * (shape[1] - 1)])
+    model = te.VotingClassifier(voters("a", "b"), voting="hard", prefit=True, random_state=0)
+    answers = model.predict(rows)
+    assert np.mean(answers == "a") == pytest.approx(0.5, abs=0.06)
+    assert_array_equal(model.predict(sparse.csr_array(rows)), answers)
 
 
 @pytest.mark.parametrize(
