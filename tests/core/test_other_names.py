@@ -47,6 +47,15 @@ def test_a_patience_turns_early_stopping_on_as_in_scikit_learn():
     assert rounds(n_iter_no_change=None) == rounds(n_iter_no_change=3, early_stopping=False) == 40
 
 
+@pytest.mark.parametrize(("n_rows", "outlier"), [(40, 0), (200, 1e6)])
+def test_a_patience_is_obeyed_with_few_rows_and_with_outliers(n_rows, outlier):
+    y = np.r_[outlier, X[1:n_rows, 0]]
+    model = te.GradientBoostingRegressor(n_iter_no_change=3, random_state=0)
+    model.fit(X[:n_rows], y, eval_set=(X[1:n_rows], -y[1:]))  # Every round makes these worse.
+    assert model.settings_["early_stopping"]
+    assert len(model.history_["eval/loss"]) < 200
+
+
 def test_two_evaluation_sets_are_refused_as_such():
     with pytest.raises(ValueError, match="eval_set must be one pair"):
         te.GradientBoostingClassifier().fit(X, Y, eval_set=[(X, Y), (X, Y)])

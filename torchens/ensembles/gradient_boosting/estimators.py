@@ -214,11 +214,12 @@ class GradientBoosting(Ensemble):
         auto = defaults.defaults_for(
             n_rows, data.n_classes, type(loss) is losses.Quantile
         )._asdict()
-        can_stop = n_rows >= defaults.LEAST_ROWS_TO_STOP or self.cv is not None
+        has_patience = self.n_iter_no_change is not None
+        can_stop = n_rows >= defaults.LEAST_ROWS_TO_STOP or self.cv is not None or has_patience
         if ranks.shares_rows() and auto["cv"] > 1:  # Each fold would multiply the ranks' meetings.
             auto["cv"] = 1 / auto["cv"]
         can_stop = can_stop and data.n_classes != 1 and not is_one_group(data)
-        auto["early_stopping"] = can_stop and (not has_count or self.n_iter_no_change is not None)
+        auto["early_stopping"] = can_stop and not has_count
         is_squared = type(loss) is losses.SquaredError
         if (
             is_squared
@@ -226,6 +227,7 @@ class GradientBoosting(Ensemble):
             and defaults.is_ruled_by_outliers(ranks.sampled(data.target))
         ):
             auto |= defaults.FOR_OUTLIERS
+        auto["early_stopping"] |= can_stop and has_patience
         stops = auto["early_stopping"] if _is_auto(self.early_stopping) else self.early_stopping
         if settings.flag("early_stopping", stops):
             auto["n_estimators"] = defaults.MAX_ROUNDS
