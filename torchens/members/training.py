@@ -22,11 +22,10 @@ from torchens.members.copying import unfitted, unlogged
 from torchens.members.decoding import Decoding
 from torchens.members.fitted import Foreign, Members, ModuleMembers, TreeMembers, rows_for_foreign
 from torchens.monitor.splitting import reads_groups
-from torchens.trees.booster import has_whole_weights
 from torchens.trees.engines import engine_for
 from torchens.trees.layout import Trees
 from torchens.trees.packed import answers_of, join, window
-from torchens.trees.quantise import whole_weights
+from torchens.trees.quantise import has_whole_weights, whole_weights
 from torchens.trees.rules import draw
 
 

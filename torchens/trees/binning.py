@@ -13,6 +13,7 @@ from torchens.trees.columns import read_columns, sort_columns
 from torchens.trees.engines import Engine
 from torchens.trees.layout import GAP_BIN, GAPS_RIGHT, SUBSET, BinRanges, Columns, SparseBins
 from torchens.trees.quantise import whole_weights
+from torchens.trees.runs import starts_of
 from torchens.trees.shared_bins import SharedRanges
 
 _TAIL_CUTS = 4
@@ -69,7 +70,7 @@ class BinnedTable:
         with threads.using(_threads_for(table)):
             parts = zip(*threads.stream(bin_columns, chunks), nothing, strict=True)
         lowest, highest, rows, codes = map(torch.cat, parts)
-        starts = torch.cat([n_bins.new_zeros(1), (n_bins * ~is_subset).cumsum(0)])
+        starts = starts_of(n_bins * ~is_subset)
         self.ranges = BinRanges(lowest, highest, starts)
         self.bins = SparseBins(
             dense, place, common, sizes.cumsum(0), rows, codes, n_bins, is_subset

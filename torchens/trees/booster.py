@@ -16,12 +16,12 @@ from torchens.trees.engines.tensor.boosting import Losses
 from torchens.trees.frontier import feature_orders
 from torchens.trees.layout import Boosting, NewtonRule, Trees
 from torchens.trees.packed import join
-from torchens.trees.quantise import whole_weights
+from torchens.trees.quantise import MAX_REPEATS, has_whole_weights, whole_weights
+from torchens.trees.runs import starts_of
 from torchens.trees.thinning import sparse_where_thin
 from torchens.trees.trainer import TreeRows
 
 _SLOT_NODES = 1 << 15  # Rounds are packed together once they could have this many nodes.
-_MAX_REPEATS = 1 << 24
 _SCORE_BYTES = 16  # A raw score, a gradient and a Hessian.
 
 
@@ -121,7 +121,7 @@ class Booster(ExitStack):
         places = torch.arange(state.values.shape[2], device=sizes.device)
         nodes = (places[:-1] < sizes[:, None]).flatten().nonzero()[:, 0]
         leaves = (places <= sizes[:, None]).flatten().nonzero()[:, 0]
-        node_starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        node_starts = starts_of(sizes)
         weights = state.leaf_weights[slots]
         trees = Trees(
             node_starts=node_starts,
@@ -164,7 +164,7 @@ def _new_state(
         rule=rule,
         loss=objective.kind,
         unit=objective.unit,
-        has_counts=rule.min_samples_leaf > 1 and not (hessians_count and rule.l2 < _MAX_REPEATS),
+        has_counts=rule.min_samples_leaf > 1 and not (hessians_count and rule.l2 < MAX_REPEATS),
         has_repeats=has_repeats,
         is_even=least == most == 1,
         first_row=ranks.first_row(n_rows),
@@ -186,9 +186,3 @@ def _new_state(
         values=empty(*slots, n_nodes + 1, n_outputs // n_trees),
         leaf_weights=empty(*slots, rows.rounds.n_parts, n_nodes + 1, dtype=torch.int32).zero_(),
     )
-
-
-def has_whole_weights(weights: Tensor) -> bool:
-    """Whether they can act exactly as repeated rows."""
-    heaviest, total = ranks.most(float(weights.max())), ranks.total(float(weights.sum()))
-    return (heaviest == 1 or total <= _MAX_REPEATS) and not ranks.most(int(weights.frac().any()))

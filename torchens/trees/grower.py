@@ -17,6 +17,7 @@ from torchens.trees.layout import GAP_BIN, HIGH, Bins, Growth, SparseBins, Split
 from torchens.trees.leaf_draws import LeafDrawer
 from torchens.trees.packed import join
 from torchens.trees.quantise import whole_weights
+from torchens.trees.runs import spread_runs, starts_of
 from torchens.trees.trainer import TreeTrainer
 
 
@@ -66,11 +67,8 @@ class Grower(TreeTrainer):
 
     def _set_limits(self, limits: Limits) -> None:
         rule, self.max_depth, self.max_leaves, self.min_weight_share = limits
-        n_features, n_columns, count = (
-            len(self.bins.n_bins),
-            self.data.table.n_columns,
-            rule.max_features,
-        )
+        n_features, n_columns = len(self.bins.n_bins), self.data.table.n_columns
+        count = rule.max_features
         if count == n_columns:  # All, though some became several.
             count = n_features
         elif self.maps.terms.shape[1]:  # There are many more mixes than columns.
@@ -127,8 +125,8 @@ class Grower(TreeTrainer):
     def _harvest(self, growth: Growth, weights: Tensor, keys: Tensor, depth: int) -> Trees:
         """Pack the grown nodes, with thresholds as values and with the leaves' outputs."""
         n_classes, sizes = self.rule.n_classes, growth.n_nodes.clamp(min=1)
-        tree, nodes = _runs(growth.tree_starts[:-1], sizes)
-        node_starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        tree, nodes = spread_runs(growth.tree_starts[:-1], sizes)
+        node_starts = starts_of(sizes)
         links, gains = growth.links.view(-1, 2).index_select(0, nodes), growth.gains[nodes]
         roots = node_starts[:-1]
         links[roots, 1] = torch.where(growth.n_nodes == 0, links[roots, 0], links[roots, 1])
@@ -163,10 +161,7 @@ class Grower(TreeTrainer):
     ) -> Tensor:
         """Class shares or mean targets of the leaves that start at `firsts`, from exact weights."""
         sizes, n_classes = growth.leaf_stops[firsts] - firsts, self.rule.n_classes
-        (leaf, slots), starts = (
-            _runs(firsts, sizes),
-            torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]),
-        )
+        (leaf, slots), starts = spread_runs(firsts, sizes), starts_of(sizes)
         rows, weight = growth.samples.index_select(0, slots).unbind(1)
         if weights.is_floating_point():
             weight = (weights[owner[leaf], rows] / weights.max()).clamp_(min=1e-290)
@@ -192,10 +187,3 @@ def _leaf_weights(growth: Growth, nodes: Tensor, leaves: Tensor, roots: Tensor) 
     weights = (running.index_select(0, stops) - running.index_select(0, starts)).float()
     weights[roots + torch.arange(1, len(roots) + 1, device=roots.device)] *= growth.n_nodes > 0
     return weights
-
-
-def _runs(firsts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs of consecutive indices: which run each belongs to, and the indices."""
-    run = torch.repeat_interleave(sizes)
-    shifts = firsts - (sizes.cumsum(0) - sizes)
-    return run, torch.arange(len(run), device=run.device) + shifts[run]

@@ -30,10 +30,8 @@ def with_mixes(given: TreeInput, own: Table, seed: int) -> TreeInput:
         return given
 
     n_mixes = min(max(_LEAST_MIXES, _MIXES_PER_COLUMN * len(usable)), _MOST_MIXES)
-    key, cells = (
-        draw(seed, _MIX_STREAM),
-        torch.arange(n_mixes * _TERMS, device=CPU).view(-1, _TERMS),
-    )
+    key = draw(seed, _MIX_STREAM)
+    cells = torch.arange(n_mixes * _TERMS, device=CPU).view(-1, _TERMS)
     terms = usable[draw_below(draw(key, 0), cells, len(usable))]
     shares = draw(draw(key, 1), cells).double() * (2 / LOW_32) - 1
     parts = (

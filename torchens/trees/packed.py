@@ -12,6 +12,7 @@ from torchens.trees.derived import LevelMaps
 from torchens.trees.engines import engine_for
 from torchens.trees.engines.tensor.walk import member_outputs
 from torchens.trees.layout import MAX_SUBSET_LEVELS, SUBSET, Trees
+from torchens.trees.runs import spread_runs, starts_of
 
 _USUAL_DEPTH = 64
 _NODE_FIELDS = ("feature", "threshold", "flags", "links", "gain")
@@ -47,8 +48,7 @@ def join(parts: list[Trees]) -> Trees:
     parts.clear()
 
     def starts(name: str) -> Tensor:
-        sizes = torch.cat([part.diff() for part in fields[name]])
-        return torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        return starts_of(torch.cat([part.diff() for part in fields[name]]))
 
     return Trees(
         node_starts=starts("node_starts"),
@@ -117,10 +117,8 @@ def answers_by_member(trees: Trees, table: Table, maps: LevelMaps) -> Tensor:
 def with_numbered_leaves(trees: Trees) -> Trees:
     """One member with an output for each tree: its leaf's place among its `leaf_weights`."""
     is_leaf, sizes = trees.links < 0, trees.node_starts.diff() + 1
-    starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-    numbers = torch.arange(len(trees.leaf_weights), device=sizes.device) - starts[
-        :-1
-    ].repeat_interleave(sizes)
+    starts = starts_of(sizes)
+    _, numbers = spread_runs(torch.zeros_like(sizes), sizes)
     return trees._replace(
         value_starts=starts,
         links=trees.links.masked_scatter(is_leaf, ~numbers.int()),

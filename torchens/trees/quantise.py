@@ -7,6 +7,7 @@ from torchens import ranks
 from torchens.trees.rules import exponent, power_of_two
 
 STUMP_BITS = 60
+MAX_REPEATS = 1 << 24
 
 
 def scaled_weights(weights: Tensor, bits: int) -> Tensor:
@@ -33,3 +34,9 @@ def whole_weights(weights: Tensor, bits: int) -> Tensor:
         return weights.long()
     rounded = scaled_weights(weights, bits).ceil_().maximum(weights.sign())
     return torch.where(keep, weights, rounded).long()
+
+
+def has_whole_weights(weights: Tensor) -> bool:
+    """Whether they can act exactly as repeated rows."""
+    heaviest, total = ranks.most(float(weights.max())), ranks.total(float(weights.sum()))
+    return (heaviest == 1 or total <= MAX_REPEATS) and not ranks.most(int(weights.frac().any()))

@@ -14,6 +14,7 @@ from torchens.data.table import CPU, Table
 from torchens.trees.frontier import grow_frontier
 from torchens.trees.layout import GAPS_RIGHT, Trees
 from torchens.trees.rules import draw, from_bits, gap_side, to_bits
+from torchens.trees.runs import starts_of
 
 _MOST_CELLS = 1 << 22
 _LARGEST = torch.finfo(torch.float64).max
@@ -177,7 +178,7 @@ def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
 def _by_tree(trees: Tensor, n_trees: int) -> tuple[Tensor, Tensor, Tensor]:
     """The order that groups items by tree, where each tree starts, and each item's place in it."""
     order, sizes = trees.argsort(stable=True), trees.bincount(minlength=n_trees)
-    starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    starts = starts_of(sizes)
     places = torch.empty_like(order).scatter_(
         0, order, torch.arange(len(order), device=order.device)
     )

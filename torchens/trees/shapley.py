@@ -113,10 +113,8 @@ def _by_column(values: Tensor, terms: Tensor) -> Tensor:
 def _mean_output(trees: Trees, weights: Tensor) -> Tensor:
     """The weighted sum of each tree's mean leaf. Floats are summed on the host, in order."""
     trees, weights = trees.to(CPU), weights.cpu().repeat_interleave(trees.n_groups)
-    tree, amounts = (
-        torch.repeat_interleave(trees.node_starts.diff() + 1),
-        trees.leaf_weights.double(),
-    )
+    tree = torch.repeat_interleave(trees.node_starts.diff() + 1)
+    amounts = trees.leaf_weights.double()
     amounts *= (weights / tree.bincount(amounts))[tree]
     codes, n_classes = ~trees.links[trees.links < 0].long(), trees.n_classes
     cells = codes + torch.where(codes < n_classes, 0, trees.value_starts[tree])

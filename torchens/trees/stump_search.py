@@ -32,9 +32,7 @@ from torchens.trees.quantise import STUMP_BITS, stump_weights, whole_weights
 from torchens.trees.trainer import TreeTrainer
 
 _CACHED_CELLS = 1 << 22
-_SLACK = 1 << (
-    STUMP_BITS - 42
-)  # Errors this close differ only by rounding, so they count as a tie.
+_SLACK = 1 << (STUMP_BITS - 42)  # Errors this close differ only by rounding, so they tie.
 
 
 class _Stump(NamedTuple):
@@ -196,10 +194,8 @@ class StumpSearch(TreeTrainer):
         def tensor(numbers: Any, dtype: type) -> Tensor:
             return torch.from_numpy(np.asarray(numbers, dtype))  # Quicker than torch's own.
 
-        n_classes, (features, thresholds, flags, _, _) = (
-            self.data.n_classes,
-            zip(*stumps, strict=True),
-        )
+        n_classes = self.data.n_classes
+        features, thresholds, flags, _, _ = zip(*stumps, strict=True)
         values = np.array(
             [_level_ties(s) for stump in stumps for s in (stump.left, stump.right)], float
         )

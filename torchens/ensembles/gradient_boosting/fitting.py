@@ -22,10 +22,11 @@ from torchens.monitor.scoring import scorer_for
 from torchens.monitor.splitting import Fold
 from torchens.monitor.stopping import Patience
 from torchens.trees import newton
-from torchens.trees.booster import BoostingRows, has_whole_weights
+from torchens.trees.booster import BoostingRows
 from torchens.trees.layout import NewtonRule
 from torchens.trees.levels import crowded_columns
 from torchens.trees.packed import PackedTrees, answers_of, join, select, sum_trees, window
+from torchens.trees.quantise import has_whole_weights
 from torchens.trees.rules import draw
 
 _SMOOTHING_ROWS = 10

@@ -14,7 +14,7 @@ from torchens.core.metrics import root_mean_square
 from torchens.core.model import Array
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
-from torchens.trees.booster import has_whole_weights
+from torchens.trees.quantise import has_whole_weights
 
 _TINY = 1e-15
 _FIRST_FLOOR = 1e-3

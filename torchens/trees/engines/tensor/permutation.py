@@ -6,6 +6,7 @@ from torch import Tensor
 from torchens.trees.engines.tensor.walk import step
 from torchens.trees.layout import Swaps, Trees
 from torchens.trees.rules import draw
+from torchens.trees.runs import starts_of
 
 
 def pair_unused(counts: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -14,7 +15,7 @@ def pair_unused(counts: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     sizes = (counts == 0).sum(1)
     place = torch.arange(len(rows), device=rows.device) - (sizes.cumsum(0) - sizes)[tree]
     sizes = sizes & ~1
-    return rows[place < sizes[tree]], torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    return rows[place < sizes[tree]], starts_of(sizes)
 
 
 def add_rises(trees: Trees, x: Tensor, swaps: Swaps, rises: Tensor, max_cells: int) -> None:

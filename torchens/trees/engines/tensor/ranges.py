@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchens.trees.layout import CAPPING_ROUNDS, BinRanges, Columns
+from torchens.trees.runs import starts_of
 
 
 def distinct_values(
@@ -68,4 +69,4 @@ def find_ranges(values: Tensor, mass: Tensor, starts: Tensor, shares: Tensor) ->
 def _sum_runs(mass: Tensor, starts: Tensor) -> Tensor:
     if len(starts) == 2:
         return mass.sum(0, keepdim=True)
-    return torch.cat([mass.new_zeros(1), mass.cumsum(0)])[starts].diff()
+    return starts_of(mass)[starts].diff()
