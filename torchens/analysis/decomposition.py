@@ -98,7 +98,7 @@ def bias_variance(
         test = read_test(y_test, "y_test")
         best = true_function(X_test) if callable(true_function) else true_function
         truth = None if best is None else read_test(best, "true_function").target
-        n_rows, trainer = train.table.n_rows, LoopTraining(estimator, train.to(device), seed)
+        n_rows, trainer = train.table.n_rows, LoopTraining(estimator, train.to(device))
         sample = Bootstrap(
             n_rows, settings.count_or_share("max_samples", max_samples, n_rows), None
         )

@@ -104,9 +104,9 @@ class _Bagging(Averaging):
         if earlier is not None and isinstance(earlier, TreeMembers) != shares_rows:
             raise ValueError("warm_start cannot mix our trees with another kind of estimator.")
         varies = n_columns < data.table.n_columns or noise or self.param_distributions
-        return (TreeBag if shares_rows else LoopBag)(
-            template, data, self.seed_, vary if varies else None
-        )
+        if shares_rows:
+            return TreeBag(template, data, self.seed_, vary if varies else None)
+        return LoopBag(template, data, vary if varies else None)
 
     def _review(self, bag: Any, sampler: Any) -> None:
         self.n_member_columns_ = self.n_member_columns_[: self.members_.size]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchens import ranks
 from torchens.core import threads
+from torchens.core.combining import as_votes
 from torchens.data.dataset import Dataset
 from torchens.data.narrowing import narrow
 from torchens.data.table import Table
@@ -161,8 +162,8 @@ class TreeOutputs:
 class LoopBag:
     """Any other estimator, one clone after another."""
 
-    def __init__(self, template: Any, data: Dataset, seed: int, vary: Vary | None) -> None:
-        self._data, self._seed, self._members = data, seed, list[Any]()
+    def __init__(self, template: Any, data: Dataset, vary: Vary | None) -> None:
+        self._data, self._members = data, list[Any]()
         self._vary = vary or (lambda _: Variation(template, None, None))
         self._watched = data
 
@@ -185,9 +186,9 @@ class LoopBag:
         data = self._data if target is None else replace(self._data, target=target)
         data = data if columns is None else narrow(data, columns)
         try:
-            member = LoopTraining(template, data, self._seed).fit_sample(weights, int(key))
+            member = LoopTraining(template, data).fit_sample(weights, int(key))
         except NothingToBoostError:
-            member = LoopTraining(ClassShares(), data, self._seed).fit_sample(weights, int(key))
+            member = LoopTraining(ClassShares(), data).fit_sample(weights, int(key))
         except Exception as error:
             if columns is not None:
                 error.add_note(f"By max_features, this member has only the columns {columns}.")
@@ -207,7 +208,7 @@ class LoopBag:
         def answer(table: Table, vote: bool) -> Tensor:
             if not vote:
                 return member._outputs(table)
-            return torch.nn.functional.one_hot(member.class_codes(table), data.n_classes).double()
+            return as_votes(member.class_codes(table), data.n_classes)
 
         def outputs(table: Table | None, vote: bool, skip: Tensor | None) -> Tensor:
             if skip is None:

@@ -41,7 +41,14 @@ def seeded(template: Any, key: int) -> Any:
     if isinstance(member, Estimator):  # It hands seeds down to its own members.
         member.log_dir, member.verbose = None, False
         member.random_state = key if member.random_state is None else member.random_state
-    elif hasattr(member, "get_params"):
-        unset = [k for k, v in member.get_params().items() if "random_state" in k and v is None]
-        member.set_params(**dict.fromkeys(unset, key >> 1))  # Some libraries take 31 bits.
+    else:
+        set_seeds(member, key, keep_given=True)
     return member
+
+
+def set_seeds(member: Any, key: int, *, keep_given: bool) -> None:
+    """Its own `random_state`, and those of the estimators inside it."""
+    if hasattr(member, "get_params"):
+        seeds = {k: v for k, v in member.get_params().items() if k.endswith("random_state")}
+        names = [name for name, given in seeds.items() if given is None or not keep_given]
+        member.set_params(**dict.fromkeys(names, key >> 1))  # Some libraries take 31 bits.

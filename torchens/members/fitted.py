@@ -10,6 +10,7 @@ from sklearn.base import clone
 from torch import Tensor
 
 from torchens.core import threads
+from torchens.core.combining import as_votes
 from torchens.core.component import Component
 from torchens.core.description import describe
 from torchens.core.estimator import Classifier, Estimator
@@ -120,9 +121,7 @@ class ModuleMembers(Component):
         def share(member: Any, weight: Tensor) -> Tensor:
             if not vote:
                 return weight * self.ask(member, member._outputs, table)
-            classes = torch.arange(member.n_classes_, device=weight.device)
-            codes = self.ask(member, member.class_codes, table)
-            return weight * (codes[:, None] == classes).double()
+            return weight * as_votes(self.ask(member, member.class_codes, table), member.n_classes_)
 
         first, *others = zip(self.members[span], weights[span].unbind(), strict=True)
         return sum((share(*pair) for pair in others), share(*first))
@@ -209,7 +208,7 @@ class Foreign(Component):
         if self.seen is None:
             return self._ask("predict", table).view(table.n_rows, -1)
         if not hasattr(self.model, "predict_proba"):
-            return torch.nn.functional.one_hot(self.class_codes(table), self.n_classes_).double()
+            return as_votes(self.class_codes(table), self.n_classes_)
         known = self._ask("predict_proba", table)
         return known.new_zeros(len(known), self.n_classes_).index_copy_(1, self.seen, known)
 

@@ -30,7 +30,7 @@ def fit_once(template: Any, data: Dataset, key: int, callbacks: Sequence[Callbac
     if isinstance(template, Estimator):
         return seeded(template, key).fit_dataset(data, None, callbacks)
     if data.weights is not None and not fit_keyword(template, "sample_weight"):
-        return LoopTraining(template, data, key).fit_sample(data.weights, key)  # It resamples.
+        return LoopTraining(template, data).fit_sample(data.weights, key)  # It resamples.
     return fit_member(seeded(template, key), data)
 
 

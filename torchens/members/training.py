@@ -18,7 +18,7 @@ from torchens.data.imported import is_instance
 from torchens.data.inference import chosen_columns
 from torchens.data.table import Table
 from torchens.learners.tree_model import TreeModel
-from torchens.members.copying import unfitted, unlogged
+from torchens.members.copying import set_seeds, unfitted, unlogged
 from torchens.members.decoding import Decoding
 from torchens.members.fitted import Foreign, Members, ModuleMembers, TreeMembers, rows_for_foreign
 from torchens.monitor.splitting import reads_groups
@@ -74,7 +74,9 @@ def member_trainer(template: Any, data: Dataset, seed: int, earlier: Any) -> Mem
     check_template(template, data)
     if earlier is not None and isinstance(earlier, TreeMembers) != isinstance(template, TreeModel):
         raise ValueError("warm_start cannot mix our trees with another kind of estimator.")
-    return (TreeTraining if isinstance(template, TreeModel) else LoopTraining)(template, data, seed)
+    if isinstance(template, TreeModel):
+        return TreeTraining(template, data, seed)
+    return LoopTraining(template, data)
 
 
 class TreeTraining:
@@ -108,7 +110,7 @@ class TreeTraining:
 class LoopTraining:
     """Any other estimator. Each member is a clone with a seed of its own."""
 
-    def __init__(self, template: Any, data: Dataset, seed: int) -> None:
+    def __init__(self, template: Any, data: Dataset) -> None:
         self.template, self.data = template, data
         self.takes_weights = has_fit_parameter(template, "sample_weight")
 
@@ -148,9 +150,7 @@ class LoopTraining:
 
     def _fit_to(self, data: Dataset, key: int) -> Estimator | Foreign:
         member = unfitted(self.template)
-        if hasattr(member, "get_params"):
-            seeded = [name for name in member.get_params() if name.endswith("random_state")]
-            member.set_params(**dict.fromkeys(seeded, key >> 1))  # Some libraries take 31 bits.
+        set_seeds(member, key, keep_given=False)
         return fit_member(member, data)
 
     def answers(self, member: Any, table: Table | None = None) -> Tensor:
