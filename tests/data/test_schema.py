@@ -15,8 +15,9 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 from tests.optional import names_of, needs_polars, pl, polars_case
+from torchens.data.column import Column
 from torchens.data.dataset import read_dataset
-from torchens.data.schema import Column, Schema
+from torchens.data.schema import Schema
 
 NAN = np.nan
 

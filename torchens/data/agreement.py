@@ -13,7 +13,6 @@ from torchens.data.containers import open_source, take_columns
 from torchens.data.dataset import Dataset
 from torchens.data.inference import categories_of, count_levels
 from torchens.data.schema import Schema
-from torchens.data.stored import Stored
 from torchens.data.targets import read_labels
 
 
@@ -27,9 +26,7 @@ def shared_schema(data: Dataset) -> Schema:
     rows, own = data.table.source, dict[str, Counter[Any] | bool]()
     for index, column in enumerate(data.schema.columns):
         if column.kind == "category":
-            cells = open_source(
-                rows.select([index]) if isinstance(rows, Stored) else take_columns(rows, [index])
-            ).column(0)
+            cells = open_source(take_columns(rows, [index])).column(0)
             own[column.name] = count_levels(cells, column.name)
         else:  # Where the ranks disagree, it may be for want of any value here.
             is_disputed = any(other[column.name].kind != column.kind for other in by_name)

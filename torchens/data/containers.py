@@ -112,8 +112,7 @@ def take_rows(container: Any, rows: np.ndarray) -> Any:
     if isinstance(container, (list, tuple)):
         return [container[row] for row in rows.tolist()]
     if isinstance(container, Tensor):
-        tensor = container if container.layout == torch.strided else container.to_sparse_coo()
-        return tensor.index_select(0, torch.tensor(rows, device=tensor.device))
+        return _take_along(container, 0, rows)
     if sparse.issparse(container) and container.format != "csc":
         return container.tocsr()[rows]
     return container[rows]
@@ -126,11 +125,15 @@ def take_columns(container: Any, columns: list[int]) -> Any:
     if library := library_of(container):
         return library(container).select(columns).native
     if isinstance(container, Tensor):
-        tensor = container if container.layout == torch.strided else container.to_sparse_coo()
-        return tensor.index_select(1, torch.tensor(columns, device=tensor.device))
+        return _take_along(container, 1, columns)
     if sparse.issparse(container):
         return (container if container.format == "csc" else container.tocsr())[:, columns]
     return as_array(container, "X")[:, columns]
+
+
+def _take_along(tensor: Tensor, dim: int, indices: np.ndarray | list[int]) -> Tensor:
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse_coo()
+    return tensor.index_select(dim, torch.tensor(indices, device=tensor.device))
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

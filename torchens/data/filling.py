@@ -40,7 +40,7 @@ def fill_gaps(X: Any, schema: Schema, encoded: Tensor) -> Any:
     An unseen category is encoded as a gap, but is none here. NaN in `encoded` leaves a gap open.
     """
     if isinstance(X, Tensor):
-        if schema.takes_encoded_tensors:
+        if schema.holds_text_or_dates:
             filled = encoded.to(X.device, X.dtype)
         else:
             array = fill_gaps(as_array(X, "X"), schema, encoded)
@@ -91,9 +91,8 @@ def _gaps(cells: Cells, column: Column) -> np.ndarray:
         return cells.gaps()
     is_spelled = cells.spelled and column.families == {"numbers"}
     levels = map(parse_number, cells.levels) if is_spelled else cells.levels
-    return np.array([*(plain(level, column.subject) is None for level in levels), True])[
-        cells.codes
-    ]
+    is_gap = np.array([*(plain(level, column.subject) is None for level in levels), True])
+    return is_gap[cells.codes]
 
 
 def _decoded(numbers: np.ndarray, column: Column, cells: Cells) -> np.ndarray:

@@ -21,8 +21,6 @@ from torchens.data.stored_block import StoredBlock
 from torchens.data.table import Table
 from torchens.data.values import are_text, value_from_json, value_to_json
 
-__all__ = ["SAMPLES", "Column", "Schema", "check_distinct"]
-
 _FEW_ROWS = 16  # Up to here, a loop over cells is quicker than array calls for every column.
 
 
@@ -51,10 +49,10 @@ class Schema:
         columns = () if isinstance(self.columns, NumberColumns) else self.columns
         return {index: c for index, c in enumerate(columns) if c.kind != "number" or c.origin}
 
-    @property
-    def takes_encoded_tensors(self) -> bool:
-        """Whether a tensor is taken as encoded already, since it could not hold the values."""
-        return self._holds_text_or_dates
+    @cached_property
+    def holds_text_or_dates(self) -> bool:
+        """A tensor cannot, so one is then taken as encoded already."""
+        return any(self.columns[index].families - {"numbers"} for index in self._recoded)
 
     def encode(self, X: Any, owner: str) -> Table:
         """`X` as numbers. A tensor is taken as encoded already if it could not hold the values.
@@ -83,9 +81,9 @@ class Schema:
 
     def _encode(self, source: Source, is_tensor: bool) -> Table:
         few_rows = source.n_rows <= _FEW_ROWS
-        mixed_frame = isinstance(source, Frame) and self._holds_text_or_dates
+        mixed_frame = isinstance(source, Frame) and self.holds_text_or_dates
         matrix = None if few_rows and mixed_frame else source.matrix()
-        if matrix is not None and (not self._recoded or (is_tensor and self._holds_text_or_dates)):
+        if matrix is not None and (not self._recoded or (is_tensor and self.holds_text_or_dates)):
             return build_table(source, matrix, {}, self.levels)
         if few_rows and (rows := source.rows()) is not None:
             cells = [list(map(Column.encode_cell, self.columns, row)) for row in rows]
@@ -155,10 +153,6 @@ class Schema:
     @cached_property
     def _recoded(self) -> list[int]:
         return [index for index, column in self.special.items() if not column.is_verbatim]
-
-    @cached_property
-    def _holds_text_or_dates(self) -> bool:
-        return any(self.columns[index].families - {"numbers"} for index in self._recoded)
 
 
 SAMPLES = Schema((), named=False)  # That of a model which takes its input as it comes.
