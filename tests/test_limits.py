@@ -140,6 +140,13 @@ def test_bins_that_cannot_fit_in_memory_are_refused(monkeypatch):
         assert model.fit(thin, CODES % 2).n_features_in_ == 6000
 
 
+@pytest.mark.cpu_only("It is the host's memory that the system grants without having it.")
+def test_out_of_bag_scores_that_cannot_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda: 10**7)
+    with pytest.raises(MemoryError, match="6,000 rows in 1,500 classes"):
+        te.RandomForestClassifier(oob_score=True).fit(X, CODES)
+
+
 @pytest.mark.parametrize(
     ("groups", "files", "swap_kib"),
     [

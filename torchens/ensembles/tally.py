@@ -11,6 +11,7 @@ from torchens.core import threads
 from torchens.core.combining import median
 from torchens.core.metrics import Metrics, fetched, root_mean_square, top_class
 from torchens.data.dataset import Dataset
+from torchens.data.limits import check_room_for_scores
 from torchens.ensembles.sampling import some_rows
 from torchens.ensembles.staging import StageScorer
 from torchens.members.bags import Outputs, TreeOutputs
@@ -24,6 +25,7 @@ class Tally:
     def __init__(self, data: Dataset, takes_median: bool) -> None:
         self.target, self._each = data.target, list[Tensor]() if takes_median else None
         width = data.n_classes or data.target.shape[1]
+        check_room_for_scores(len(self.target), width, 16, self.target.device)  # With one member's.
         self.sums = self.target.new_zeros(len(self.target), width, dtype=torch.float64)
         self.n_members = self.target.new_zeros(len(self.target), dtype=torch.int32)
 
