@@ -266,6 +266,12 @@ def test_ctrl_c(run, frame, monkeypatch):
 
 
 @pytest.mark.usefixtures("hasty_portfolio")
+def test_a_fit_beyond_memory_says_what_it_needs(run, frame, monkeypatch):
+    monkeypatch.setattr("torchens.data.limits._SURELY_THERE", 0)
+    monkeypatch.setattr("torchens.data.limits._memory", lambda: 1)
+    assert "Error: This fit needs at least" in run(FIT, 1).err
+
+
 def test_demo(run):
     report = run("demo").out
     lines, model = report.splitlines(), torchens.load("demo.safetensors")

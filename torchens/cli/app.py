@@ -40,8 +40,9 @@ class PlainFailures(TyperGroup):
             message = "the output was closed before all of it was written."
         except OSError as error:
             message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-        except MemoryError:
-            message = "there is not enough memory. Try fewer rows or a smaller model."
+        except MemoryError as error:
+            cause = str(error).removesuffix(".") or "there is not enough memory"
+            message = f"{cause}. Try fewer rows or a smaller model."
         except (ValueError, TypeError, ModuleNotFoundError) as error:
             message = str(error)
         except RuntimeError as error:
