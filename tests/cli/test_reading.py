@@ -45,6 +45,8 @@ TWINS = {
     "thousands point": SEMICOLONS.replace("1250.5", "1.250,5"),
     "money": CLEAN.replace("1250.5", '"$1,250.50"').replace(",-3", ",($3.00)"),
     "quotes": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "spaces around quotes": '"' + CLEAN.replace(",", '" , "').replace("\n", '" \n"')[:-1],
+    "marks of direction": CLEAN.replace("1250.5", "\u202d1250.5\u202c"),
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "title": "Sales, by town\ny,,,\n\n" + CLEAN,
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -122,6 +124,10 @@ def test_a_column_gets_the_type_of_its_values(read, cells, values):
         ("^x$,y\n1,2\n", "line 1: rename the column"),
         ('x,y\n"two\nlines",a\n\n3\n', "line 5 has 1 cell"),
         ("x,y\n1,a\n1,5,b\n", "line 3 has 3 cell"),
+        ("x,y\n1\n1,5,b\n", "line 2 has 1 cell"),
+        ("x,y\n1,5,\n1\n", "line 3 has 1 cell"),
+        ("x,y\n1,a\n1\n2,b,\n", "line 3 has 1 cell"),
+        (table(*range(1, 20), "07", separator=","), "line 21, .* looks like a code"),
         ('x,y\n1,"a\n2,b\n', "line 2 has a misplaced or unclosed quote"),
         ("x,y\n1,a\né,b\n".encode("cp1252"), "line 3, character 1: .* not utf-8 .* --encoding"),
         ("Title\n\n" + table(1, 2, "3 or so"), "line 6, column 'x': '3 or so' is not a number"),
@@ -199,6 +205,24 @@ def test_blocks_may_end_anywhere(read, monkeypatch, encoding):
     assert read(TWINS["crlf"].encode(encoding)).features.to_dict(as_series=False) == FEATURES
     with pytest.raises(ValueError, match="line 5 has 1 cell"):
         read((TWINS["crlf"] + "end").encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("separator", "top", "last", "value"),
+    [
+        (",", "0.5", "9007199254740993", 2.0**53),
+        (",", "1", "9007199254740993", 2**53 + 1),
+        (";", "0,5", "1.234", 1234),
+        (";", "1", "2,5", 2.5),
+        (";", "1", "NaN", None),
+    ],
+)
+def test_a_late_cell_may_be_unlike_those_above(read, separator, top, last, value):
+    assert read(table(*[top] * 20, last, separator=separator)).features["x"][-1] == value
+
+
+def test_spaces_within_quotes_are_kept(read):
+    assert read('x,y\n"say ""a"" , b" ,c\n').features["x"].to_list() == ['say "a" , b']
 
 
 def test_a_batch_may_end_within_quotes(read, monkeypatch):

@@ -1,11 +1,12 @@
 """CSV and its relatives as cells of text, with the line that each row came from.
 
-The standard library's reader does the splitting, because polars' pads short rows in silence and
-cannot say on which line a fault lies.
+polars reads the batches that have no quotes and no faults. The standard library's reader takes the
+others, because polars pads short rows in silence and cannot say on which line a fault lies.
 """
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -17,7 +18,7 @@ import webencodings
 from torchens.cli.header import HEADER_WITHIN_ROWS, Header, find_header
 from torchens.cli.options import Dialect
 from torchens.cli.output import quoted
-from torchens.cli.sheet import PADDING, Sheet
+from torchens.cli.sheet import PADDING, Sheet, filled_rows
 
 _SEPARATORS = ",;\t|"
 _BLOCK_BYTES = 1 << 16
@@ -37,9 +38,7 @@ def text_sheets(
     body = islice(chain(head, lines), header.number, None)
     names, places = header.names, None
     for cells, places in _batches(body, header, separator):
-        columns = [
-            own.alias(names[j] or str(j + 1)) for j, own in enumerate(_columns(cells, len(places)))
-        ]
+        columns = [own.alias(names[j] or str(j + 1)) for j, own in enumerate(cells)]
         named = pl.DataFrame([own for own, name in zip(columns, names, strict=True) if name])
         nameless = [own for own, name in zip(columns, names, strict=True) if not name]
         yield Sheet(source, named, dialect, places, separator, nameless=nameless)
@@ -88,8 +87,8 @@ def _header_and_separator(head: list[str], expected: Collection[str]) -> tuple[H
 
 def _batches(
     body: Iterator[str], header: Header, separator: str
-) -> Iterator[tuple[pl.Series, Sequence[int]]]:
-    """The cells of the rows that are not empty, one row after another, and each row's line."""
+) -> Iterator[tuple[list[pl.Series], Sequence[int]]]:
+    """The columns of the rows that are not empty, with null for empty cells, and each row's line."""
     width, start = len(header.names), header.number + 1
     while lines := list(islice(body, _BATCH_CELLS // width + 1)):
         if (cells := _split_if_plain(lines, separator, width)) is not None:
@@ -97,9 +96,8 @@ def _batches(
             start += len(lines)
             continue
         # The last row may have a line break between quotes, and go on below these lines.
-        reader = csv.reader(
-            chain(lines, body), delimiter=separator, skipinitialspace=True, strict=True
-        )
+        tidy = _without_spaces_after_quotes(chain(lines, body), separator)
+        reader = csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=True)
         texts, places, line = [], [], start
         try:
             for row in reader:
@@ -111,20 +109,33 @@ def _batches(
         except csv.Error as error:
             raise ValueError(f"line {line} has a misplaced or unclosed quote ({error}).") from error
         if places:
-            yield pl.Series(texts, dtype=pl.String), places
+            yield _columns(texts, len(places)), places
         start = line
 
 
-def _split_if_plain(lines: list[str], separator: str, width: int) -> pl.Series | None:
-    """The cells, at a third of the reader's cost, if no line has quotes or a fault or is empty."""
-    if '"' in lines[0]:
+def _split_if_plain(lines: list[str], separator: str, width: int) -> list[pl.Series] | None:
+    """The columns, if no line has quotes or a fault or is empty."""
+    text = "".join(lines)
+    # polars refuses a long row, so with this many separators no row is short either.
+    if '"' in text or text.count(separator) != (width - 1) * len(lines):
         return None
-    texts = pl.Series(lines, dtype=pl.String)
-    is_filled = texts.str.contains(rf"[^\s{separator}]")
-    if texts.str.contains('"', literal=True).any() or not is_filled.all():
+    schema = dict.fromkeys(map(str, range(width)), pl.String)
+    try:
+        table = pl.read_csv(text.encode(), has_header=False, separator=separator, schema=schema)
+    except pl.exceptions.PolarsError:
         return None
-    rows = texts.str.split(separator)
-    return rows.explode() if (rows.list.len() == width).all() else None
+    if any(mark in text for mark in PADDING if mark not in f"{separator}\r\n"):
+        table = table.select(pl.all().str.strip_chars(PADDING).replace("", None))
+    columns = table.get_columns()
+    is_filled = any(not own.has_nulls() for own in columns) or filled_rows(table).all()
+    return columns if is_filled and len(table) == len(lines) else None
+
+
+def _without_spaces_after_quotes(lines: Iterator[str], separator: str) -> Iterator[str]:
+    """The strict reader would take them for a fault. A doubled quote does not end a cell."""
+    mark = re.escape(separator)
+    spaced = re.compile(rf'((?<!")(?:"")*"|(?:^|{mark}) *"") +(?={mark}|\r|$)')
+    return (spaced.sub(r"\1", line) if '" ' in line else line for line in lines)
 
 
 def _trimmed(row: list[str], line: int, header: Header, separator: str) -> list[str]:
@@ -139,9 +150,9 @@ def _trimmed(row: list[str], line: int, header: Header, separator: str) -> list[
     return row[:width]
 
 
-def _columns(cells: pl.Series, n_rows: int) -> list[pl.Series]:
+def _columns(texts: list[str], n_rows: int) -> list[pl.Series]:
     """From one row after another, with null for empty cells. A slice costs next to nothing."""
-    cells = cells.str.strip_chars(PADDING)
+    cells = pl.Series(texts, dtype=pl.String).str.strip_chars(PADDING)
     order = np.arange(len(cells), dtype=np.uint32).reshape(n_rows, -1).T.ravel()
     cells = cells.set(cells == "", None).rechunk().gather(order).rechunk()
     return [cells.slice(start, n_rows) for start in range(0, len(cells), n_rows)]

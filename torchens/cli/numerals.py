@@ -23,6 +23,7 @@ QUANTITY = (
     r"|^\pL{1,3} ?-?\d+,[\d,.]+$|^\pL{1,3} -?\d+\.\d+$"
 )
 _FIRST_ROWS = 8
+_MOST_PLAIN = 1e15  # Below it, a float holds every digit of a whole number.
 
 
 def parse_numbers(cells: pl.Series, decimal: str) -> pl.Series:
@@ -62,17 +63,25 @@ def plain_numbers(
     mark = re.escape(decimal or ".")
     fraction = rf"({mark}[0-9]+)?([eE][+-]?[0-9]+)?" if decimal else ""
     shape = rf"^(?:[+-]?(0|[1-9][0-9]{{0,14}}){fraction}|{GAPS})$"
-    # Most other columns show themselves in their first rows.
-    columns = _all_matching(_all_matching(columns, shape, _FIRST_ROWS), shape)
+    if columns:  # Most other columns show themselves in their first rows.
+        top = _joined([own.slice(0, _FIRST_ROWS) for own in columns])
+        columns = [*compress(columns, _per_column(top, shape, len(columns)).all(1))]
     if not columns:
         return {}
     cells, n_rows = _joined(columns), len(columns[0])
-    uses_mark = _per_column(cells, rf"{mark}[0-9]", len(columns), False).any(1)
     digits = cells.str.replace(",", ".", literal=True) if decimal == "," else cells
-    numbers = digits.cast(pl.Float64, strict=False).fill_nan(None).rechunk()
+    numbers = digits.cast(pl.Float64, strict=False).fill_nan(None)
+    # The full pattern costs more than the cast, so it sees only the cells that may not fit it.
+    odd = "^[+-]?0[0-9]" + {".": "", ",": r"|\.", None: "|[.eE]"}[decimal]
+    is_odd = cells.str.contains(odd) | ~(numbers.abs() < _MOST_PLAIN).fill_null(False)
+    rows = (is_odd & cells.is_not_null()).arg_true()
+    others = set((rows.filter(~cells.gather(rows).str.contains(shape)) // n_rows).unique())
+    has_mark = cells.str.contains(decimal or ".", literal=True) & numbers.is_not_null()
+    uses_mark = has_mark.to_numpy().reshape(len(columns), -1).any(1)
     return {
         own.name: (numbers.slice(index * n_rows, n_rows).alias(own.name), bool(uses_mark[index]))
         for index, own in enumerate(columns)
+        if index not in others
     }
 
 
@@ -81,7 +90,7 @@ def shown_marks(columns: Sequence[pl.Series]) -> set[str]:
     if not columns:
         return set()
     cells = _joined(columns)
-    is_gap = _per_column(cells, f"^(?:{GAPS})$", len(columns), True)
+    is_gap = _per_column(cells, f"^(?:{GAPS})$", len(columns))
     point, comma = (
         (is_gap | parse_numbers(cells, mark).is_not_null().to_numpy().reshape(is_gap.shape)).all(1)
         for mark in ".,"
@@ -89,20 +98,10 @@ def shown_marks(columns: Sequence[pl.Series]) -> set[str]:
     return {mark for mark, shown in {".": point > comma, ",": comma > point}.items() if shown.any()}
 
 
-def _all_matching(
-    columns: Sequence[pl.Series], pattern: str, n_rows: int | None = None
-) -> list[pl.Series]:
-    if not columns:
-        return []
-    cells = _joined([own.slice(0, n_rows) for own in columns])
-    matches = _per_column(cells, pattern, len(columns), True).all(1)
-    return list(compress(columns, matches))
-
-
 def _joined(columns: Sequence[pl.Series]) -> pl.Series:
     return pl.concat(columns).rechunk()
 
 
-def _per_column(cells: pl.Series, pattern: str, n_columns: int, if_null: bool) -> np.ndarray:
-    """Which cells match, in shape (columns, rows), for columns that are laid end to end."""
-    return cells.str.contains(pattern).fill_null(if_null).to_numpy().reshape(n_columns, -1)
+def _per_column(cells: pl.Series, pattern: str, n_columns: int) -> np.ndarray:
+    """Which cells match or are null, in shape (columns, rows), for columns that are laid end to end."""
+    return cells.str.contains(pattern).fill_null(True).to_numpy().reshape(n_columns, -1)

@@ -10,7 +10,12 @@ from torchens.cli import spellings
 from torchens.cli.options import Dialect
 from torchens.cli.output import listing, quoted
 
-PADDING = " \t\r\n\0\xa0\u2009\u200b\u202f\u3000\ufeff"
+PADDING = " \t\r\n\0\xa0\u2009\u200b\u200e\u200f\u202a\u202c\u202d\u202f\u3000\ufeff"
+
+
+def filled_rows(table: pl.DataFrame) -> pl.Series:
+    """Which rows have any value."""
+    return table.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import python_calamine as calamine
 from torchens.cli.header import HEADER_WITHIN_ROWS, Header, find_header
 from torchens.cli.options import Dialect
 from torchens.cli.output import listing
-from torchens.cli.sheet import PADDING, Sheet
+from torchens.cli.sheet import PADDING, Sheet, filled_rows
 
 type Range = tuple[tuple[int, int], tuple[int, int]]  # First and last (row, column), from 0.
 
@@ -61,7 +61,7 @@ def worksheet_table(source: str, worksheet: Worksheet, dialect: Dialect) -> Shee
         elif column.count():
             nameless.append(column)
     table = pl.DataFrame(named)
-    rows = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series().arg_true()
+    rows = filled_rows(table).arg_true()
     if rows.is_empty():
         raise ValueError("the table has no rows.")
     return Sheet(
