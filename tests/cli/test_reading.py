@@ -104,12 +104,57 @@ def test_twins_of_a_clean_file_read_alike(read, twin):
         (["36 months", "60 months"], ["36 months", "60 months"]),
         (["bern", "Genève", "Bern", "Gene\u0300ve", "Bern."], ["bern", "Genève"] * 2 + ["bern"]),
         (["AA", "Aa", "aa"], ["AA", "Aa", "aa"]),
+        (["McDonald", "MCDONALD"], ["McDonald"] * 2),
+        (["79,-", "12,50", "\u20133"], [79, 12.5, -3]),
+        (["$ 65.50", "$ (46.00)", "$ -"], [65.5, -46, 0]),
+        (["12,34,567", "1,000.5"], [1234567, 1000.5]),
+        (["1/31/55", "2/1/49"], [datetime(1955, 1, 31), datetime(2049, 2, 1)]),
         (["2024-01-02T03:00:00+02:00"], [datetime(2024, 1, 2, 1)]),
         (["2024-01-02T03:00:00.5Z"], [datetime(2024, 1, 2, 3, 0, 0, 500_000)]),
     ],
 )
 def test_a_column_gets_the_type_of_its_values(read, cells, values):
     assert read(table(*cells)).features["x"].to_list() == values
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "12B|7C|31A|4D",
+        "2XL|3XL|4XL|XL",
+        "2G|3G|4G",
+        "9 Main Street|12 Main Street|3 Oak Ave",
+        "5 elm st|12 rue de la paix|7 main road",
+        "1. poor|2. fair|3. good",
+        "<18|18-64|65+",
+        "< 1 year|1 year|2 years|10+ years",
+        ">200|>300|Norm",
+        "0|1|2|3+",
+        "192.168.25.165|192.168.253.186|192.168.224.34",
+        "1.2|1.2.1|2.0|2.0.1",
+        "28551|09580-1234|50658-1234|10001",
+        "2011-12|2012-13|2013-14",
+        "AaBb|AABB|aabb",
+        "mPa|MPa|kPa",
+    ],
+)
+def test_labels_with_digits_or_mixed_case_stay_as_they_are(read, labels):
+    assert read(table(*labels.split("|"))).features["x"].to_list() == labels.split("|")
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "step"),
+    [
+        ("Salary", 45_000, 1),
+        ("zip_code", 45_000, 1),
+        ("x", 45_000, 100),
+        ("candidate", 30_000, 1),
+        ("run_time", 30_000, 1),
+    ],
+)
+def test_amounts_are_not_suspected_of_being_dates(read, name, first, step):
+    numbers = [first + step * i for i in range(30)]
+    assert read(table(*numbers).replace("x", name)).features[name].to_list() == numbers
 
 
 @pytest.mark.parametrize(
@@ -143,7 +188,17 @@ def test_a_column_gets_the_type_of_its_values(read, cells, values):
         (table(*(f"{n} l/100 km" for n in (5, 6, 7))), "line 2, .* more than a number"),
         (table("1.5 ± 0.2", "2.5 ± 0.1", "3.5 ± 1"), "line 2, .* more than a number"),
         (table("1/2", "3/4", "1 1/2"), "line 2, .* more than a number"),
-        (table("<5", "<10", ">10"), "line 2, .* more than a number"),
+        (table(*(f"<{n}" for n in range(1, 20))), "line 2, .* more than a number"),
+        (table("<5", 7, 8), "line 2, .* is not a number"),
+        (table(1, 2, "3+", 9), "line 4, .* is not a number"),
+        (table(1.5, 2.5, "1.2.3"), "line 4, .* is not a number"),
+        (table("12K", "3M", "40K"), "line 2, .* more than a number"),
+        (table("$12K", "$3M", "$40K"), "line 2, .* more than a number"),
+        (table("300 KB", "2 GB", "5 MB"), "line 2, .* more than a number"),
+        (table(*(f"{n}Nm" for n in range(1, 20))), "line 2, .* more than a number"),
+        (table("kr 279", "kr 5", "kr 60"), "line 2, .* more than a number"),
+        (table("24-01-31", "24-02-15"), "line 2, .* the year first or last"),
+        ("a,b\n1,n\n2,y\n3,n\n", "no column 'y'. Its columns are a, b"),
         (table("$5", "$6", "€7"), "line 4, column 'x': '€7' is in another currency"),
         (table(*[0, 1] * 9, "refused", "unsure", "absent"), "line 20, .* is not a number"),
         (table(5, 120, "07", 3400), "line 4, column 'x': '07' looks like a code"),
@@ -256,6 +311,20 @@ def test_rows_without_a_label_are_counted(read, capsys):
     features, target, _ = read("x,y\n1,a\n2,\n3,n/a\n4,None\n")
     assert (features["x"].to_list(), target.to_list()) == ([1, 4], ["a", "None"])
     assert "2 rows without a label" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("labels", "categories", "kept"),
+    [
+        ("yes NA no NaN NULL unknown", [], "yes no unknown"),
+        ("EU NA", [], "EU NA"),
+        ("yes NA", ["y"], "yes NA"),
+        ("1 None 2", ["y"], "1 None 2"),
+    ],
+)
+def test_a_word_for_a_gap_may_be_a_class(read, labels, categories, kept):
+    text = "x,y\n" + "".join(f"0,{label}\n" for label in labels.split())
+    assert read(text, categories=categories).target.to_list() == kept.split()
 
 
 @pytest.mark.parametrize(

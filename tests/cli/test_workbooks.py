@@ -147,6 +147,29 @@ def test_faults_are_named(read, sheets, merged, message):
         read(sheets, merged=merged)
 
 
+@pytest.mark.parametrize("result", [0, ""])  # As XlsxWriter and openpyxl leave it.
+def test_a_formula_must_have_been_calculated_if_its_column_is_used(tmp_path, result):
+    with xlsxwriter.Workbook(path := tmp_path / "book.xlsx") as book:
+        book.add_worksheet("Notes").write_formula("A2", "=1+1", None, 2)
+        sheet = book.add_worksheet("Data")
+        for i, row in enumerate([["x", "twice", "y"], [1, 2, "a"], [3, None, "b"]]):
+            sheet.write_row(i, 0, row)
+        sheet.write_formula("B3", "=2*A3", None, result)
+    with pytest.raises(ValueError, match="row 3, column 'twice': the formula was never calculated"):
+        training_examples(path, Dialect(), Roles("y"))
+    assert training_examples(path, Dialect(), Roles("y", drop=["twice"])).features.shape == (2, 1)
+
+
+def test_a_formula_gives_its_saved_result(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "book.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["x", "y"])
+        for i in range(2):
+            sheet.write_formula(i + 1, 0, f"=2*{i}", None, 2 * i)
+            sheet.write(i + 1, 1, "a")
+    assert training_examples(path, Dialect(), Roles("y")).features["x"].to_list() == [0, 2]
+
+
 def test_an_opendocument_spreadsheet(tmp_path):
     word = '<table:table-cell office:value-type="string" office:string-value="{}"/>'.format
     number = '<table:table-cell office:value-type="float" office:value="1.234"/>'

@@ -8,7 +8,7 @@ import polars as pl
 
 from torchens.cli import numerals, spellings
 from torchens.cli.conventions import Conventions, check_read
-from torchens.cli.dates import EITHER_ORDER, parse_dates
+from torchens.cli.dates import EITHER_ORDER, may_begin_with_year, parse_dates
 from torchens.cli.sheet import Sheet
 
 _TEXT = pl.String, pl.Categorical, pl.Enum
@@ -83,6 +83,9 @@ class ColumnReader:
             return parse_dates(texts, layout, day_first=day_first)
 
         cause = f"is not a date in a known form (see --date-format).{advice}"
+        if not layout and may_begin_with_year(cells):
+            doubt = "may have the year first or last. Pass --date-format, such as %y-%m-%d."
+            raise self.sheet.fault(cells, cells.is_not_null(), doubt)
         if layout or not cells.str.contains(EITHER_ORDER).any():
             return check_read(self.sheet, cells, parse(cells, True), cause)
         doubt = "may have the day or the month first. Pass --date-format, such as %d/%m/%Y."

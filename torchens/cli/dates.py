@@ -1,5 +1,6 @@
 """How dates are spelled. A parser gives instants in UTC, and null where it cannot read."""
 
+import numpy as np
 import polars as pl
 
 from torchens.cli.options import SERIAL
@@ -74,6 +75,17 @@ def parse_layout(cells: pl.Series, layout: str) -> pl.Series:
     return instants
 
 
+def may_begin_with_year(cells: pl.Series) -> bool:
+    """Whether dates like 24-01-31 vary at their end as days would, and less at their start."""
+    shape = r"^([0-9]{2})[-/.](?:0[1-9]|1[0-2])[-/.]([0-2][0-9]|3[01])\b"
+    if not (cells.count() and cells.str.contains(shape).all()):
+        return False
+    start, end = (
+        np.ptp(cells.drop_nulls().str.extract(shape, i).cast(pl.Int8).to_numpy()) for i in (1, 2)
+    )
+    return bool(end > max(start, 5))
+
+
 def _numeric_days(day_first: bool) -> list[str]:
     order = "%d{0}%m{0}{1}" if day_first else "%m{0}%d{0}{1}"
     numeric = [order.format(mark, year) for year in ("%y", "%Y") for mark in "/-"]
@@ -90,6 +102,8 @@ def _tidied(cells: pl.Series) -> pl.Series:
 def _parsed(cells: pl.Series, layout: str) -> pl.Series:
     instants = cells.str.to_datetime(layout, time_unit="us", time_zone="UTC", strict=False)
     instants = instants.dt.replace_time_zone(None)
+    if "%y" in layout:  # polars would put a birth in '55 a century late.
+        return instants.zip_with(instants.dt.year() < 2050, instants.dt.offset_by("-100y"))
     if "%Y" not in layout or not instants.count():
         return instants
     return instants.set((instants.dt.year() < 1000).fill_null(False), None)  # 24 is not a year.

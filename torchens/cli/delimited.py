@@ -88,7 +88,7 @@ def _header_and_separator(head: list[str], expected: Collection[str]) -> tuple[H
 def _batches(
     body: Iterator[str], header: Header, separator: str
 ) -> Iterator[tuple[list[pl.Series], Sequence[int]]]:
-    """The columns of the rows that are not empty, with null for empty cells, and each row's line."""
+    """The rows that are not empty, as columns with null for empty cells, and each one's line."""
     width, start = len(header.names), header.number + 1
     while lines := list(islice(body, _BATCH_CELLS // width + 1)):
         if (cells := _split_if_plain(lines, separator, width)) is not None:

@@ -56,7 +56,7 @@ def training_examples(path: Path, dialect: Dialect, roles: Roles) -> Examples:
 
 def _whole_table(sheet: Sheet, roles: Roles) -> tuple[pl.DataFrame, pl.Series, Task]:
     reader, roles = ColumnReader(sheet), resolved(roles, sheet)
-    values = target_values(reader, roles.target, roles.task)
+    values = target_values(reader, roles)
     kinds = feature_kinds(reader, roles)
     features = pl.DataFrame([read_feature(reader, *column, roles) for column in kinds.items()])
     totals = Totals()
@@ -78,7 +78,7 @@ def _parquet_examples(path: Path, stored: Stored, dialect: Dialect, roles: Roles
         roles, top_reader = resolved(roles, top), reader_of(top.cells, 0)
         place = {name: index for index, name in enumerate(top.cells.columns)}
         labels = reader_of(own.select([place[roles.target]]).collect(), share.start)
-        values = target_values(labels, roles.target, roles.task, top_reader)
+        values = target_values(labels, roles, top_reader)
         kinds = feature_kinds(top_reader, roles)
     target, task = _target_and_task(values, labels, roles)
     to_target = conversion(labels.sheet.cells.to_series(), target)

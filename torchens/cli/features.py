@@ -12,10 +12,9 @@ from torchens.cli.spellings import rarer_spellings
 
 def resolved(roles: Roles, sheet: Sheet) -> Roles:
     """The roles, with each name as the table spells it."""
-    target = sheet.column(roles.target).name
+    target = sheet.own_name(roles.target)
     drop, categories, numbers = (
-        {sheet.column(name).name for name in names}
-        for names in (roles.drop, roles.categories, roles.numbers)
+        set(map(sheet.own_name, names)) for names in (roles.drop, roles.categories, roles.numbers)
     )
     if both := categories & numbers:
         raise ValueError(f"The column {min(both)!r} is named by both --category and --number.")

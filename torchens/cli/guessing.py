@@ -7,7 +7,7 @@ import re
 
 import polars as pl
 
-from torchens.cli import numerals
+from torchens.cli import numerals, quantities
 from torchens.cli.columns import ColumnReader
 from torchens.cli.dates import DATE_SHAPE, parse_layout
 from torchens.cli.options import SERIAL
@@ -18,8 +18,12 @@ IF_CATEGORIES = " Correct the cell or, if the column holds categories, name it w
 
 _SAMPLE_ROWS = 1000
 _DATE_WORDS = re.compile(
-    r"(?i)date(?![a-z])|\bdate|datum|fecha|\b(day|time|timestamp|dt|dob|born|birthday|created)\b"
-    r"|\b(at|on)$"
+    r"(?i)(?<!candi)(?<!man)(?<!to )date(?![a-z])|^date|datum|fecha|^(day|time)$"
+    r"|\b(timestamp|dt|dob|born|birthday|created)\b|\b(at|on)$"
+)
+_NUMBER_WORDS = re.compile(
+    r"(?i)salar|wage|income|price|cost|amount|revenue|sales|zip|post(al|code)"
+    r"|\b(pay|total|count|id|no|number|code|plz|usd|eur)\b"
 )
 _SERIALS_1950_TO_2060, _SERIALS_2000_TO_2040 = (18_264, 58_441), (36_526, 51_136)
 _FEWEST_UNNAMED_SERIALS = 20
@@ -44,6 +48,8 @@ def guess_kind(reader: ColumnReader, name: str) -> str | None:
         return "boolean" if values.str.contains(r"(?i)^(true|false)$").all() else "category"
     if layout and sample.mostly(parse_layout(sample.cells, layout)):
         return "date"
+    if _are_labels(values, sample):
+        return "category"
     if any(sample.mostly(numerals.parse_numbers(sample.cells, mark)) for mark in ".,"):
         return "category" if _are_codes(sheet, cells, sample) else "number"
     if sample.mostly_matches(numerals.CLOCK):
@@ -77,18 +83,25 @@ class Sample:
     def __init__(self, values: pl.Series) -> None:
         self.cells = values.gather_every(len(values) // _SAMPLE_ROWS + 1)
         self._is_first = self.cells.is_first_distinct()
-        self.n_distinct = int(self._is_first.sum())
+        self.distinct = self.cells.filter(self._is_first)
 
     def mostly_matches(self, pattern: str) -> bool:
-        return self._is_most(self.cells.str.contains(pattern))
+        return self.is_most(self.cells.str.contains(pattern))
 
     def mostly(self, parsed: pl.Series) -> bool:
-        return self._is_most(parsed.is_not_null())
+        return self.is_most(parsed.is_not_null())
 
-    def _is_most(self, chosen: pl.Series) -> bool:
+    def is_most(self, chosen: pl.Series) -> bool:
         """Half the rows, or half the distinct values, so that one common word cannot outvote."""
         n_distinct = (chosen & self._is_first).sum()
-        return 2 * chosen.sum() >= len(self.cells) or 2 * n_distinct >= self.n_distinct
+        return 2 * chosen.sum() >= len(self.cells) or 2 * n_distinct >= len(self.distinct)
+
+
+def _are_labels(values: pl.Series, sample: Sample) -> bool:
+    """Whether they are, though many of them would pass for numbers or dates."""
+    has_few = len(sample.distinct) <= quantities.MOST_LEVELS
+    are_bands = has_few and quantities.are_bands(values.unique())
+    return are_bands or quantities.are_identifiers(sample.distinct)
 
 
 def _are_codes(sheet: Sheet, cells: pl.Series, sample: Sample) -> bool:
@@ -106,20 +119,15 @@ def _are_codes(sheet: Sheet, cells: pl.Series, sample: Sample) -> bool:
 
 def _refuse_quantities(sheet: Sheet, cells: pl.Series, sample: Sample) -> None:
     """A model keeps no units, so it could not tell 12 lb at prediction from 12 kg in training."""
-    if sample.n_distinct <= 2:  # Two values split the rows alike as categories.
+    if len(sample.distinct) <= 2:  # Two values split the rows alike as categories.
         return
-    pattern = numerals.QUANTITY
-    tails = sample.cells.str.replace(numerals.LEADING_NUMBER, "")
-    tails = tails.filter(sample.cells.str.contains(rf"{numerals.LEADING_NUMBER} \D"))
-    if len(tails):  # However long it is, what follows most numbers alike is a unit.
-        pattern += rf"|{numerals.LEADING_NUMBER}{pl.escape_regex(tails.mode().sort()[0])}$"
-    if sample.mostly_matches(pattern) and not sample.mostly_matches(numerals.ORDINAL):
+    if sample.is_most(quantities.are_amounts(sample.cells, sample.cells)):
         is_bare = numerals.parse_numbers(cells, ".").is_not_null()
         cause = (
             "is more than a number. Keep units and signs out of the cells or, if the column holds "
             "categories, name it with --category."
         )
-        raise sheet.fault(cells, cells.str.contains(pattern) & ~is_bare, cause)
+        raise sheet.fault(cells, quantities.are_amounts(cells, sample.cells) & ~is_bare, cause)
 
 
 def _may_be_serials(numbers: pl.Series) -> bool:
@@ -130,5 +138,6 @@ def _may_be_serials(numbers: pl.Series) -> bool:
     words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", numbers.name)
     if _DATE_WORDS.search(words):
         return median <= _SERIALS_1950_TO_2060[1] and numbers.is_between(1, 2 * median).all()
-    is_recent = numbers.is_between(*_SERIALS_2000_TO_2040).all()
-    return is_recent and numbers.n_unique() >= _FEWEST_UNNAMED_SERIALS
+    if _NUMBER_WORDS.search(words) or not numbers.is_between(*_SERIALS_2000_TO_2040).all():
+        return False
+    return numbers.n_unique() >= _FEWEST_UNNAMED_SERIALS and (numbers % 10 != 0).any()

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 HEADER_WITHIN_ROWS = 100
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
 class Header(NamedTuple):
@@ -48,5 +49,11 @@ def find_header(rows: Iterable[tuple[int, list[str]]], expected: Collection[str]
             n_expected = len(wanted.intersection(map(str.casefold, names)))
             # The first cell does not count, as it is empty above a column of row numbers.
             header = Header(n_expected, sum(map(bool, names[1:])), -number, names)
-            best = max(best or header, header)
+            # A mistaken target may be one of the values, which must not make their row the header.
+            if (
+                not best
+                or header.n_filled > best.n_filled
+                or not any(map(_NUMBER.fullmatch, names))
+            ):
+                best = max(best or header, header)
     return best

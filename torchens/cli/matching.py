@@ -50,13 +50,13 @@ def features_for(model: Any, reader: ColumnReader, target_name: str | None = Non
 def _by_name(sheet: Sheet, wanted: list[str]) -> list[str]:
     found: dict[str, str] = {}
     for name in wanted:
-        if (other := found.setdefault(sheet.column(name).name, name)) != name:
+        if (other := found.setdefault(sheet.own_name(name), name)) != name:
             raise ValueError(f"{sheet.source} has only one column for {other!r} and {name!r}.")
     return list(found)
 
 
 def _by_position(sheet: Sheet, n_wanted: int, target_name: str | None) -> list[str]:
-    target = target_name and sheet.column(target_name).name
+    target = target_name and sheet.own_name(target_name)
     names = [name for name in sheet.cells.columns if name != target]
     if len(names) != n_wanted:
         raise ValueError(

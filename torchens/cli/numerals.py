@@ -11,17 +11,6 @@ from torchens.cli.spellings import GAPS
 
 CLOCK = r"(?i)^(?<sign>-?)(?<h>\d+):(?<m>[0-5]\d)(?::(?<s>[0-5]\d(?:\.\d+)?))?\s?(?<half>[ap]m)?$"
 PADDED = r"^0\d+$"
-ORDINAL = r"(?i)^\d+(st|nd|rd|th)$"
-_DIGITS = r"[-+\u2212]?((\d{1,3}([.,'\s]\d{3})+|\d+)([.,]\d+)?|[.,]\d+)"
-LEADING_NUMBER = f"^{_DIGITS}"
-_UNIT = r"[^\d\s]{1,12}[23]?|[\p{Ll}. /]{1,20}"
-# Numbers with something else: 12 kg, <5, EUR 3, ca. 1.5, R$12, ="12", 1.5 +- 0.2.
-QUANTITY = (
-    rf"^[<>~=\u2248\u2264\u2265'\x22\s]*{_DIGITS}({_UNIT})?$"
-    rf"|^([A-Z]{{3}} |USD|EUR|GBP|CHF|\pL{{0,3}}\p{{Sc}} ?|\pL{{1,6}}\. ){_DIGITS}$"
-    r"|^-?\d+[.,]\d+([\s\xb1]|[dD][+-]\d)|^\d+' ?[\d.]+\x22?$|^(\d+ )?\d{1,3}/\d{1,3}$"
-    r"|^\pL{1,3} ?-?\d+,[\d,.]+$|^\pL{1,3} -?\d+\.\d+$"
-)
 _FIRST_ROWS = 8
 _MOST_PLAIN = 1e15  # Below it, a float holds every digit of a whole number.
 
@@ -29,12 +18,16 @@ _MOST_PLAIN = 1e15  # Below it, a float holds every digit of a whole number.
 def parse_numbers(cells: pl.Series, decimal: str) -> pl.Series:
     """Numbers with this decimal mark, and any thousands marks, currency sign or percent sign."""
     bare = (
-        cells.str.replace(r"^\((.+)\)$|^(.+)-$", "-$1$2")  # An accountant's negatives.
-        .str.replace_all("\u2212", "-")
+        cells.str.replace(r"^[\u2212\u2013]", "-")
+        .str.replace(r"^\p{Sc}\s*[-\u2013]$|^-\s*\p{Sc}$", "0")  # An accountant's zero.
         .str.replace(r"\s*[\p{Sc}%]\s*", "")
+        .str.replace(r"(\d)[.,][-\u2013\u2014]+$", "$1")  # A price without cents: 12,-
+        .str.replace(r"^\((.+)\)$|^(.+)-$", "-$1$2")  # An accountant's negatives.
+        .str.replace_all("\u2212", "-")
     )
     thousands = rf"[{',' if decimal == '.' else '.'}'\u2019\s]"
-    whole = rf"\d*|[1-9]\d{{0,2}}({thousands}\d{{2,3}})*{thousands}\d{{3}}"
+    lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" if decimal == "." else ""
+    whole = rf"\d*|[1-9]\d{{0,2}}({thousands}\d{{3}})+{lakhs}"
     shape = rf"(?i)^[+-]?(({whole})({re.escape(decimal)}\d*)?(e[+-]?\d+)?|inf|infinity)$"
     digits = bare.str.replace_all(thousands, "").str.replace(",", ".", literal=True)
     digits = digits.zip_with(~cells.str.contains("%", literal=True), digits + "e-2")
@@ -103,5 +96,5 @@ def _joined(columns: Sequence[pl.Series]) -> pl.Series:
 
 
 def _per_column(cells: pl.Series, pattern: str, n_columns: int) -> np.ndarray:
-    """Which cells match or are null, in shape (columns, rows), for columns that are laid end to end."""
+    """Which cells match or are null, in shape (columns, rows), for columns laid end to end."""
     return cells.str.contains(pattern).fill_null(True).to_numpy().reshape(n_columns, -1)

@@ -29,17 +29,26 @@ class Sheet:
     nameless: Sequence[pl.Series] = ()  # Columns with an empty header, named by their position.
     # Where a workbook's column mixes text and numbers: the latter, which `cells` has spelled out.
     stored_numbers: Mapping[str, pl.Series] = field(default_factory=dict)
+    # A workbook's columns that have a formula without a result, and the first such row's number.
+    uncalculated: Mapping[str, int] = field(default_factory=dict)
 
-    def column(self, name: str) -> pl.Series:
-        """The column of this name, or else the only one that differs just in case or spaces."""
-        exact: pl.Series | None = self.cells.get_column(name, default=None)
-        if exact is not None:
-            return exact
+    def own_name(self, name: str) -> str:
+        """This column name, or else the only one that differs just in case or spaces."""
+        if self.cells.get_column(name, default=None) is not None:
+            return name
         if len(similar := self._similar_names.get(spellings.name_key(name), [])) == 1:
-            return self.cells[similar[0]]
+            return similar[0]
         raise ValueError(
             f"{self.source} has no column {name!r}. Its columns are {listing(self.cells.columns)}."
         )
+
+    def column(self, name: str) -> pl.Series:
+        if (name := self.own_name(name)) in self.uncalculated:
+            raise ValueError(
+                f"{self.source}: row {self.uncalculated[name]}, column {name!r}: the formula was "
+                "never calculated. Recalculate the workbook in a spreadsheet program, and save it."
+            )
+        return self.cells.get_column(name)
 
     def spelled(self, name: str) -> pl.Series:
         """The column as text, whatever its type."""

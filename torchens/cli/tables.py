@@ -11,11 +11,11 @@ import polars as pl
 from torchens.cli.delimited import text_sheets
 from torchens.cli.options import Dialect
 from torchens.cli.sheet import Sheet
-from torchens.cli.workbook import choose_worksheet, worksheet_table
+from torchens.cli.workbook import XLS, ZIP, choose_worksheet, worksheet_table
 from torchens.data.parquet import SUFFIXES, ParquetStore, Part
 from torchens.data.stored import Stored
 
-_PARQUET, _WORKBOOKS = b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_PARQUET, _WORKBOOKS = b"PAR1", (XLS, ZIP)
 
 
 def read_sheet(path: Path, expected: Collection[str], dialect: Dialect) -> Sheet:

@@ -8,17 +8,20 @@ from torchens import ranks
 from torchens.cli.columns import ColumnReader
 from torchens.cli.features import one_spelling_each
 from torchens.cli.guessing import IF_CATEGORIES, guess_kind
-from torchens.cli.options import Task
+from torchens.cli.options import Roles, Task
 from torchens.cli.output import counted, note
+from torchens.cli.spellings import without_null_labels
 
 _MOST_CONSECUTIVE_CODES = 30
 _MOST_SCATTERED_CODES = 10
 
 
-def target_values(
-    reader: ColumnReader, name: str, task: Task | None, top: ColumnReader | None = None
-) -> pl.Series:
+def target_values(reader: ColumnReader, roles: Roles, top: ColumnReader | None = None) -> pl.Series:
     """The column in the kind of its values, or of those in the table's `top` rows."""
+    name, task = roles.target, roles.task
+    is_text = reader.sheet.column(name).dtype == pl.String
+    if is_text and name in roles.categories:
+        return reader.texts(name)
     try:
         kind = "number" if task == "regression" else guess_kind(top or reader, name)
         advice = "" if task == "regression" else IF_CATEGORIES
@@ -31,7 +34,8 @@ def target_values(
         raise ValueError(
             f"The target {name!r} holds {values.dtype.base_type()} values, not numbers or labels."
         )
-    return values
+    is_typed = reader.sheet.is_parquet or values.dtype != pl.String
+    return values if is_typed else without_null_labels(values)
 
 
 def infer_task(target: pl.Series) -> Task:
@@ -61,10 +65,9 @@ def as_labels(values: pl.Series, reader: ColumnReader, *, is_verbatim: bool) -> 
         return cells.set(values.is_null(), None)
     if cells.dtype.is_integer() or cells.dtype == pl.Boolean:
         return cells
-    texts = reader.texts(values.name)
     if values.dtype == pl.String:
-        return texts if is_verbatim else one_spelling_each(texts)
-    texts = texts.set(values.is_null(), None)
+        return values if is_verbatim else one_spelling_each(values)
+    texts = reader.texts(values.name).set(values.is_null(), None)
     plain = values.cast(pl.Int64, strict=False) if values.dtype.is_numeric() else values
     if plain.dtype in (pl.Int64, pl.Boolean) and plain.cast(pl.String).equals(texts):
         return plain

@@ -5,16 +5,21 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
 
 import polars as pl
 import python_calamine as calamine
 
+from torchens.cli.formulas import uncalculated_cells
 from torchens.cli.header import HEADER_WITHIN_ROWS, Header, find_header
 from torchens.cli.options import Dialect
 from torchens.cli.output import listing
 from torchens.cli.sheet import PADDING, Sheet, filled_rows
 
 type Range = tuple[tuple[int, int], tuple[int, int]]  # First and last (row, column), from 0.
+
+XLS, ZIP = b"\xd0\xcf\x11\xe0", b"PK\x03\x04"  # How the files begin.
 
 _MOST_EXACT = 2**53
 
@@ -24,6 +29,7 @@ class Worksheet(NamedTuple):
     rows: list[list[Any]]  # From cell A1, with None for empty cells and errors.
     merged: list[Range]
     header: Header
+    uncalculated: Sequence[tuple[str, int]] = ()  # Each such formula's column letters and row.
 
 
 def choose_worksheet(content: bytes, expected: Collection[str], name: str | None) -> Worksheet:
@@ -41,7 +47,11 @@ def choose_worksheet(content: bytes, expected: Collection[str], name: str | None
         problem = "several sheets have" if most else "no sheet has"
         options = listing([repr(sheet.name) for sheet in best])
         raise ValueError(f"{problem} {columns} in the header. Pass --sheet with one of {options}.")
-    return best[0]
+    chosen = best[0]
+    with _reading():
+        if content.startswith(XLS):
+            return chosen._replace(uncalculated=_blank_results(chosen))
+        return chosen._replace(uncalculated=uncalculated_cells(content, chosen.name))
 
 
 def worksheet_table(source: str, worksheet: Worksheet, dialect: Dialect) -> Sheet:
@@ -51,6 +61,12 @@ def worksheet_table(source: str, worksheet: Worksheet, dialect: Dialect) -> Shee
     last_above = _last_of_header(worksheet)
     if not (body := worksheet.rows[last_above:]):
         raise ValueError("the table has no rows.")
+    names = {_letters(index): name for index, name in enumerate(header.names)}
+    uncalculated = {
+        names[letters]: row
+        for letters, row in reversed(worksheet.uncalculated)
+        if row > last_above and letters in names
+    }
     named, nameless, numbers = [], [], []
     for index, cells in enumerate(zip(*body, strict=True)):
         name = header.names[index] if index < len(header.names) else ""
@@ -71,6 +87,7 @@ def worksheet_table(source: str, worksheet: Worksheet, dialect: Dialect) -> Shee
         (rows + last_above + 1).to_list(),
         nameless=[column[rows] for column in nameless],
         stored_numbers={column.name: column[rows] for column in numbers},
+        uncalculated=uncalculated,
     )
 
 
@@ -80,7 +97,7 @@ def _reading() -> Iterator[None]:
         yield
     except calamine.PasswordError as error:
         raise ValueError("the workbook has a password. Save a copy without one.") from error
-    except (calamine.CalamineError, OSError) as error:
+    except (calamine.CalamineError, OSError, BadZipFile, ParseError) as error:
         raise ValueError(
             f"the file cannot be read as a workbook ({error}). Unpack it if it is an archive."
         ) from error
@@ -113,6 +130,16 @@ def _worksheet(
     top_rows = ([*map(_spelled, row)] for row in rows[first : first + HEADER_WITHIN_ROWS])
     header = find_header(enumerate(top_rows, first + 1), expected)
     return header and Worksheet(name, rows, merged, header)
+
+
+def _blank_results(worksheet: Worksheet) -> list[tuple[str, int]]:
+    """The first cell of each column of empty texts, which xlwt saves as its formulas' results."""
+    above = worksheet.header.number
+    return [
+        (_letters(index), above + cells.index("") + 1)
+        for index, cells in enumerate(zip(*worksheet.rows[above:], strict=True))
+        if set(cells) - {None} == {""}
+    ]
 
 
 def _last_of_header(worksheet: Worksheet) -> int:
