@@ -72,8 +72,11 @@ def fill_gaps(X: Any, schema: Schema, encoded: Tensor) -> Any:
 
 
 def _fills(source: Source, schema: Schema, encoded: np.ndarray) -> Iterator[tuple[int, _Fill]]:
-    for index, column in enumerate(schema.columns):
-        cells = source.column(index)
+    matrix = source.matrix()
+    is_numeric = isinstance(matrix, np.ndarray)
+    may_have_gaps = np.isnan(matrix).any(0) if is_numeric else np.ones(source.n_columns)
+    for index in np.flatnonzero(may_have_gaps).tolist():
+        cells, column = source.column(index), schema.columns[index]
         gaps = np.flatnonzero(_gaps(cells, column) & ~np.isnan(encoded[:, index]))
         if len(gaps):
             is_untyped = len(gaps) == source.n_rows and not _suits(cells, column)

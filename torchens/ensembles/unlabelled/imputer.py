@@ -88,15 +88,16 @@ class ForestImputer(OneToOneFeatureMixin, Transformer, Unlabelled):  # type: ign
 
         steps = self._steps()
         run.expect(len(steps))
-        forests, filled = [], given.clone()
+        forests, filled, columns = [], given.clone(), data.schema.columns
         for place, (number, column) in enumerate(steps):
             cells, x = known[column], filled if number else given
             assert cells is not None
             rows = x[cells.kept]
             if number == 0:
                 rows = _with_gaps_to_come(rows, given, column, draw(self.seed_, ~column))
-            table = _others(rows, data.table.levels, column)
-            forests.append(self._forest(cells, place).fit_dataset(replace(cells, table=table)))
+            schema = replace(data.schema, columns=(*columns[:column], *columns[column + 1 :]))
+            task = replace(cells, table=_others(rows, data.table.levels, column), schema=schema)
+            forests.append(self._forest(cells, place).fit_dataset(task))
             if self.n_iter_ > 1:
                 self._predict_gaps(forests[-1], x, column, given, filled)
             run.log({"round": number + 1, "column": column})
@@ -153,21 +154,20 @@ class ForestImputer(OneToOneFeatureMixin, Transformer, Unlabelled):  # type: ign
 
 
 def _known_cells(data: Dataset, given: Tensor, column: int) -> Dataset | None:
-    """One column as a target, on the rows `kept` where it is known. The table is yet to be set."""
-    values, classes, columns = given[:, column], None, data.schema.columns
+    """One column as a target, on the rows `kept` where it is known. Its table is not yet set."""
+    values, classes = given[:, column], None
     rows = values.isfinite().nonzero()[:, 0]
     if len(rows) == 0:
         return None
-    if columns[column].kind in ("category", "boolean"):
+    if data.schema.columns[column].kind in ("category", "boolean"):
         codes, counts = values[rows].unique(return_counts=True)
         common = codes[counts.argsort(descending=True, stable=True)[:_MOST_CLASSES]].sort().values
         rows = torch.isin(values, common).nonzero()[:, 0]
         target, classes = torch.searchsorted(common, values[rows]), common.numpy(force=True)
     else:
         target = values[rows, None]
-    schema = replace(data.schema, columns=(*columns[:column], *columns[column + 1 :]))
     weights = None if data.weights is None else data.weights[rows]
-    return Dataset(data.table, target, weights, schema, classes, rows.to(CPU), len(given))
+    return Dataset(data.table, target, weights, data.schema, classes, rows.to(CPU), len(given))
 
 
 def _with_gaps_to_come(x: Tensor, given: Tensor, column: int, key: int) -> Tensor:
