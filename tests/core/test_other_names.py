@@ -38,6 +38,12 @@ def test_another_librarys_argument_is_refused_with_its_counterpart(name, argumen
         getattr(te, name)(**arguments)
 
 
+def test_a_search_over_another_librarys_setting_is_told_ours():
+    model = te.BaggingRegressor(te.GradientBoostingRegressor())
+    with pytest.raises(ValueError, match="For eta, use learning_rate"):
+        model.set_params(estimator__eta=0.1)
+
+
 def test_a_patience_turns_early_stopping_on_as_in_scikit_learn():
     def rounds(**settings):
         model = te.GradientBoostingClassifier(n_estimators=40, learning_rate=1, **settings)

@@ -70,8 +70,13 @@ class Fitting(BaseEstimator, Component):  # type: ignore[misc]
     _modes: ClassVar[tuple[str, ...]] = ()  # Those of `distributed` in which it can fit.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        refuse_unknown(cls.__name__, kwargs, cls._setting_names())
+        refuse_unknown(cls.__name__, kwargs, cls._setting_names(), TypeError)
         return super().__new__(cls)
+
+    def set_params(self, **params: Any) -> Self:
+        own = [name for name in params if "__" not in name]
+        refuse_unknown(type(self).__name__, own, self._setting_names(), ValueError)
+        return super().set_params(**params)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

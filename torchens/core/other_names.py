@@ -36,7 +36,9 @@ OURS = {
 _OF_NETWORKS = {"estimator", "estimator_args", "cuda"}  # Ensemble-Pytorch has our classes' names.
 
 
-def refuse_unknown(owner: str, given: Collection[str], known: Collection[str]) -> None:
+def refuse_unknown(
+    owner: str, given: Collection[str], known: Collection[str], error: type[Exception]
+) -> None:
     """Name every argument that the estimator lacks, if one of them has a counterpart."""
     unknown = [name for name in given if name not in known]
     ours = {name: [own for own in OURS.get(name, ()) if own in known] for name in unknown}
@@ -46,4 +48,4 @@ def refuse_unknown(owner: str, given: Collection[str], known: Collection[str]) -
     if "module" not in known and "n_estimators" in given and _OF_NETWORKS.intersection(unknown):
         advice = ["To train copies of a network, use DeepEnsembleClassifier or its regressor."]
     if advice:
-        raise TypeError(f"{owner} does not take {', '.join(unknown)}. {' '.join(advice)}")
+        raise error(f"{owner} does not take {', '.join(unknown)}. {' '.join(advice)}")
