@@ -108,6 +108,12 @@ class Component(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+def are_below(indices: Tensor, limit: int) -> bool:
+    """Whether they are a vector of indices into so many items."""
+    is_vector = indices.dtype == torch.int64 and indices.dim() == 1
+    return is_vector and bool(((indices >= 0) & (indices < limit)).all())
+
+
 def json_tensor(value: Any) -> Tensor:
     text = json.dumps(value, allow_nan=False, separators=(",", ":"))
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
+from torchens.core.component import are_below
 from torchens.core.model import CUDA_CELLS, Array, like_input
 from torchens.data.dataset import Dataset
 from torchens.ensembles.averaging import Averaging, AveragingClassifier, AveragingRegressor
@@ -13,7 +14,6 @@ from torchens.ensembles.permutation import permutation_importances
 from torchens.ensembles.proximity import proximity
 from torchens.ensembles.quantiles import predict_quantiles
 from torchens.ensembles.sampling import Sampler
-from torchens.features.preparation import are_below
 from torchens.learners.tree import DecisionTreeClassifier, DecisionTreeRegressor, TreeSettings
 from torchens.members.bags import Draw, TreeBag
 from torchens.monitor.run import Run

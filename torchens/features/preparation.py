@@ -10,7 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchens.core.component import Component
+from torchens.core.component import Component, are_below
 from torchens.data.dataset import Dataset
 from torchens.data.schema import Schema
 from torchens.data.table import Table
@@ -205,12 +205,6 @@ def _oddity(values: np.ndarray) -> np.ndarray:
 
 def _columns(x: Tensor, indices: Tensor) -> Tensor:
     return x.gather(1, indices.expand(x.shape[0], -1))  # Several times as fast as indexing.
-
-
-def are_below(indices: Tensor, limit: int) -> bool:
-    """Whether they are a vector of indices into so many items."""
-    is_vector = indices.dtype == torch.int64 and indices.dim() == 1
-    return is_vector and bool(((indices >= 0) & (indices < limit)).all())
 
 
 def _suits_as_it_is(summary: Summary, is_frame: bool) -> bool:

@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from torchens.core import threads
-from torchens.core.component import Component
+from torchens.core.component import Component, are_below
 from torchens.core.tracing import is_for_onnx
 from torchens.data.table import Table
 from torchens.features.matrix import Matrix, chunk_cells, is_readable
-from torchens.features.preparation import are_below
 from torchens.learners.neighbour_keys import FARTHEST, NEARLY_ONE, from_key, index_mask, to_key
 
 _FEW_PAIRS, _FEW_QUERIES = 1 << 16, 4  # Not worth preparing for.

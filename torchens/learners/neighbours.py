@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchens.core import settings
+from torchens.core.component import are_below
 from torchens.core.estimator import Classifier, Regressor
 from torchens.core.model import like_input
 from torchens.data.dataset import Dataset
 from torchens.data.table import Table
-from torchens.features.preparation import are_below
 from torchens.learners.neighbour_search import DensePoints, SparsePoints
 from torchens.learners.prepared_model import PreparedModel
 from torchens.monitor.run import Run

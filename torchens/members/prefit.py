@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchens.core import threads
 from torchens.core.combining import as_votes
-from torchens.core.component import Component
+from torchens.core.component import Component, are_below
 from torchens.core.estimator import Estimator
 from torchens.core.metrics import top_class
 from torchens.core.model import Array
@@ -20,7 +20,6 @@ from torchens.data.samples import Samples
 from torchens.data.schema import Schema
 from torchens.data.table import Table
 from torchens.data.values import family, plain, sort_key
-from torchens.features.preparation import are_below
 from torchens.learners.neural import NeuralClassifier
 from torchens.members.fitted import Foreign
 from torchens.members.recoding import Recoding

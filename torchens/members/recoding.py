@@ -7,12 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchens.core.component import Component
+from torchens.core.component import Component, are_below
 from torchens.data.column import Column
 from torchens.data.schema import Schema
 from torchens.data.table import Table
 from torchens.data.values import family
-from torchens.features.preparation import are_below
 from torchens.trees.derived import LevelMaps
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchens.core.component import Component
+from torchens.core.component import Component, are_below
 from torchens.data.column import Column
 from torchens.data.dataset import Dataset
 from torchens.data.narrowing import narrow_table
 from torchens.data.table import Table
-from torchens.features.preparation import are_below
 from torchens.trees.levels import crowded_columns
 
 _PARTS = "month", "weekday", "hour"
