@@ -197,6 +197,7 @@ def test_amounts_are_not_suspected_of_being_dates(read, name, first, step):
         (table("300 KB", "2 GB", "5 MB"), "line 2, .* more than a number"),
         (table(*(f"{n}Nm" for n in range(1, 20))), "line 2, .* more than a number"),
         (table("kr 279", "kr 5", "kr 60"), "line 2, .* more than a number"),
+        (table("01.31.24", "02.15.24"), "line 2, .* is not a date in a known form"),
         (table("24-01-31", "24-02-15"), "line 2, .* the year first or last"),
         ("a,b\n1,n\n2,y\n3,n\n", "no column 'y'. Its columns are a, b"),
         (table("$5", "$6", "€7"), "line 4, column 'x': '€7' is in another currency"),
