@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.base import clone
 from sklearn.datasets import load_wine
 from sklearn.model_selection import train_test_split
 
 from tests.nets.support import NEW_X, QUICK, X, Y, network
-from torchens import MLPClassifier, MLPRegressor, NeuralClassifier
+from torchens import DeepEnsembleClassifier, MLPClassifier, MLPRegressor, NeuralClassifier
 from torchens.data.dataset import read_dataset
+from torchens.features import matrix
 from torchens.nets import features
 
 
@@ -38,6 +41,30 @@ def test_features_that_are_made_in_batches_are_the_same(monkeypatch):
     expected = MLPClassifier(8, **QUICK).fit(X, Y).predict_proba(NEW_X)
     monkeypatch.setattr(features, "_MOST_CELLS", 10)
     assert_array_equal(MLPClassifier(8, **QUICK).fit(X, Y).predict_proba(NEW_X), expected)
+
+
+SPARSE_READERS = {
+    "network": MLPClassifier((8, 4), n_heads=3, **QUICK),
+    "no hidden layer": MLPClassifier((), **QUICK),
+    "batched": DeepEnsembleClassifier(MLPClassifier(4), 2, batched=True, **QUICK),
+    "adversarial": DeepEnsembleClassifier(MLPClassifier(4), 1, method="adversarial", **QUICK),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE_READERS)
+def test_wide_sparse_rows_give_the_model_of_their_dense_twin(name, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 1100)) * (rng.random((100, 1100)) < 0.03)
+    x[:, :3] = rng.normal([-5, 0, 5], size=(100, 3)) * (rng.random((100, 3)) < [0.9, 0.6, 0.3])
+    x[:9, 4], x[50:70] = np.nan, 0
+    y, new = x[:, 1] > 0, x[::-1] * 2
+    expected = clone(SPARSE_READERS[name]).fit(x, y).predict_proba(new)
+
+    monkeypatch.setattr(matrix, "_LEAST_SPARSE_CELLS", 0)
+    model = clone(SPARSE_READERS[name]).fit(sparse.csr_array(x), y)
+    assert_allclose(model.predict_proba(new), expected, atol=1e-4)
+    for rows in slice(None), slice(30, 50):  # The second have no stored cell.
+        assert_allclose(model.predict_proba(sparse.csr_array(new[rows])), expected[rows], atol=1e-4)
 
 
 @pytest.mark.parametrize("model", [MLPClassifier(8, **QUICK), NeuralClassifier(network(), **QUICK)])

@@ -109,6 +109,17 @@ def _compiled_gram(x: Tensor, shift: Tensor, beside: Tensor, roots: Tensor) -> T
     return lower.tril() + lower.tril(-1).T
 
 
+def ranked_rows(x: sparse.csr_array, places: list[int]) -> Tensor:
+    """These rows of the matrix that has each of x's columns in ascending order."""
+    x, wanted = x.tocsc(), np.array(places)[:, None]
+    sizes, columns = np.diff(x.indptr), x.tocoo().col
+    ordered = np.r_[x.data[np.lexsort((x.data, columns))], 0]
+    n_negative, n_zeros = np.bincount(columns, x.data < 0, len(sizes)), x.shape[0] - sizes
+    is_zero = (n_negative <= wanted) & (wanted < n_negative + n_zeros)
+    stored = x.indptr[:-1] + wanted - n_zeros * (wanted >= n_negative)
+    return torch.from_numpy(ordered[np.where(is_zero, -1, stored)])
+
+
 def stays_sparse(table: Table) -> bool:
     """Whether its features are worth keeping in a sparse matrix."""
     if all(isinstance(block, Tensor) for block in table.blocks):

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from torchens import ranks
@@ -15,7 +17,7 @@ from torchens.data.dataset import Dataset
 from torchens.data.memory import free_bytes
 from torchens.data.samples import Arrays, Samples
 from torchens.data.table import CPU, LazyBlock, Table
-from torchens.features.matrix import chunk_cells
+from torchens.features.matrix import chunk_cells, is_readable, ranked_rows, stays_sparse
 from torchens.features.preparation import Preparation
 from torchens.features.summary import summarise
 from torchens.trees.engines import engine_for
@@ -27,6 +29,7 @@ _MOST_CELLS = 1 << 28  # Beyond this, features are made a batch at a time.
 _CHUNK_CELLS = 1 << 20
 _QUANTILE_ROWS = 20_000
 _CLIP = 3
+_LEAST_SPARSE_NUMBERS = 1024
 _LEAST_SIZE, _MOST_SIZE, _MOST_RATIO = 0.1, 20, 30
 
 
@@ -64,11 +67,12 @@ class Features(Component):
         if self.kind in ("raw", "ids"):
             return x.long() if self.kind == "ids" else x
         x = self.preparation(x)[:, : self.width]
-        if self.kind != "robust":
-            return x
-        # Outliers are squashed smoothly, so that their order is kept. Flags hardly change.
-        scaled = ((x - self.median) / self.range).clamp(-1e6, 1e6)
-        return scaled * (1 + (scaled / _CLIP).square()).rsqrt()
+        return _squashed((x - self.median) / self.range) if self.kind == "robust" else x
+
+    def stay_sparse(self, table: Table) -> bool:
+        """Whether `samples` gives sparse batches, which only our own network is sure to take."""
+        is_wide = self.kind == "robust" and self.preparation.n_numbers >= _LEAST_SPARSE_NUMBERS
+        return is_wide and is_readable(table.device) and stays_sparse(table)
 
     def in_precision(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """A few rows at a time, so that the steps in float64 stay in cache."""
@@ -83,6 +87,8 @@ class Features(Component):
         """To be read again and again, so on the table's device if they fit there."""
         if not table.n_columns:
             return _near(table.source, table.device)
+        if self.stay_sparse(table):
+            return Samples(_SparseRows(self._of_sparse(table)), table.n_rows)
         if table.n_rows * self.width > _MOST_CELLS:
             blocks = tuple(
                 b if isinstance(b, Tensor | LazyBlock) else b.tocsr() for b in table.blocks
@@ -98,14 +104,36 @@ class Features(Component):
     def _measure(self, table: Table) -> None:
         most = min(_QUANTILE_ROWS, max(100, 16 * _CHUNK_CELLS // max(1, self.width)))
         rows = spaced_rows(table.n_rows, 1 + (most - 1) * table.n_rows // ranks.total(table.n_rows))
-        engine = engine_for(table.device)
-        ordered = ranks.joined(self.preparation.map_rows(table.take(rows), torch.clone))
-        ordered = engine.sort(engine.transpose(ordered)).T
-        places = [round(share * (len(ordered) - 1)) for share in (0, 0.25, 0.5, 0.75, 1)]
-        least, low, median, high, top = ordered[places]
+        least, low, median, high, top = self._quartiles(table.take(rows))
         spread = (high - low).where(high > low, (top - least) / 2)
         is_number = torch.arange(self.width, device=table.device) < self.preparation.n_numbers
         self.median, self.range = median * is_number, spread.where(is_number & (spread > 0), 1)
+
+    def _quartiles(self, table: Table) -> Tensor:
+        """Of each prepared feature, with its two extremes."""
+
+        def places(n_rows: int) -> list[int]:
+            return [round(share * (n_rows - 1)) for share in (0, 0.25, 0.5, 0.75, 1)]
+
+        if self.stay_sparse(table) and not ranks.shares_rows():
+            return ranked_rows(self.preparation.matrix(table), places(table.n_rows))
+        engine = engine_for(table.device)
+        x = ranks.joined(self.preparation.map_rows(table, torch.clone))
+        return engine.sort(engine.transpose(x)).T[places(len(x))]
+
+    def _of_sparse(self, table: Table) -> sparse.csr_array:
+        """`forward`, on only the stored cells and the columns whose median is not zero."""
+        ones = sparse.csr_array(np.ones((table.n_rows, 1)))
+        x = self.preparation.matrix(table) - ones @ sparse.csr_array(self.median.numpy()[None])
+        x.sort_indices()
+        x.data = _squashed(torch.from_numpy(x.data / self.range.numpy()[x.indices])).numpy()
+        return x
+
+
+def _squashed(scaled: Tensor) -> Tensor:
+    """Outliers are squashed smoothly, so that their order is kept. Flags hardly change."""
+    scaled = scaled.clamp(-1e6, 1e6)
+    return scaled * (1 + (scaled / _CLIP).square()).rsqrt()
 
 
 def needs_scaling(data: Dataset) -> bool:
@@ -130,6 +158,19 @@ class _MadeInBatches:
 
     def batches(self, rows: Sequence[Tensor]) -> Iterator[Batch]:
         return (self.features(self.table.take(part).dense()) for part in rows)
+
+
+@dataclass(frozen=True, eq=False)
+class _SparseRows:
+    whole: sparse.csr_array
+
+    def batches(self, rows: Sequence[Tensor]) -> Iterator[Batch]:
+        for part in rows:
+            x = self.whole[part.numpy()].tocoo()
+            cells = torch.from_numpy(np.array(x.coords, np.int64)), torch.from_numpy(x.data)
+            yield torch.sparse_coo_tensor(
+                *cells, x.shape, device=CPU, check_invariants=False, is_coalesced=True
+            )
 
 
 def _near(samples: Samples, device: torch.device) -> Samples:

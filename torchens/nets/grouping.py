@@ -87,7 +87,7 @@ def _obstacle(trainee: Trainee) -> str | None:
             batch = next(trainee.train.samples.batches([trainee.order(0)[0]]))
             inputs = trainee.network.inputs(batch, trainee.dtype)
             trainee.start_epoch()
-            both = map_tensors(lambda part: torch.stack([part, part]), inputs)
+            both = map_tensors(lambda part: torch.stack([part, part]).to_dense(), inputs)
             BatchedCall(trainee.network, twice)(both).sum().backward()
     except Exception as error:
         return str(error).partition("\n")[0]

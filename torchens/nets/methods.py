@@ -76,7 +76,7 @@ class Adversarial(Independent):
     def backward(self, steps: Steps) -> Tensor:
         ((stack, step),) = steps
         inputs = map_tensors(
-            lambda x: x.detach().requires_grad_(x.is_floating_point()), step.inputs
+            lambda x: x.detach().to_dense().requires_grad_(x.is_floating_point()), step.inputs
         )
         if not any(part.requires_grad for part in tensors_of(inputs)):
             raise ValueError(

@@ -131,6 +131,8 @@ class Network(Component):
         with ExitStack() as stack:
             if not torch.compiler.is_compiling():
                 self._make_ready(stack, table)
+            if self.features.stay_sparse(table):
+                return self.read(self.features.samples(table, dtype), module)
             if table.n_columns:
                 step = self.batch_rows if self.reads_ids else max(self.batch_rows, _TABLE_ROWS)
                 return table.map_rows(answer_rows, step * table.n_columns)

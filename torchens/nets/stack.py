@@ -129,13 +129,13 @@ class Stack:
         if all(trainee.train.samples is first.train.samples for trainee in self.trainees):
             # One batch for all, so that a collate function pads every member's rows alike.
             batches = map(make, first.train.samples.batches(orders.flatten(1).unbind()))
-            split = partial(map_tensors, lambda part: part.unflatten(0, (size, -1)))
+            split = partial(map_tensors, lambda part: part.to_dense().unflatten(0, (size, -1)))
             return batches if size == 1 else map(split, batches)
         streams = (
             map(make, trainee.train.samples.batches(order.unbind()))
             for trainee, order in zip(self.trainees, orders.unbind(1), strict=True)
         )
-        return map(partial(map_tensors, lambda *parts: torch.stack(parts)), *streams)
+        return map(partial(map_tensors, lambda *parts: torch.stack(parts).to_dense()), *streams)
 
 
 def _stacked(modules: list[nn.Module]) -> dict[str, Tensor]:

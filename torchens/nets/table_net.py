@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad, silu
+from torch.nn.functional import embedding_bag, linear, pad, silu
 
 from torchens.core.component import Component
 
@@ -59,18 +59,44 @@ class TableNet(Component):
         return net
 
     def forward(self, x: Tensor) -> Tensor:
+        """`x` may be a sparse tensor, of which a wide network visits only the stored cells."""
+        n_rows = x.shape[0]
+        skips_zeros = x.is_sparse and self.n_layers > 0 and self.frequencies.numel() == 0
+        if skips_zeros:
+            x = silu(self._first_sums(x.coalesce()))
+        else:
+            x = self._viewed(x.to_dense() if x.is_sparse else x)
+        for layer in range(skips_zeros, self.n_layers):
+            x = silu(linear(x, getattr(self, f"weight_{layer}"), getattr(self, f"bias_{layer}")))
+        outputs = torch.baddbmm(self.last_biases, x, self.last_weights)
+        if self.training:
+            return outputs.flatten(0, 1)[:n_rows]
+        outputs = outputs.double()
+        return outputs.log_softmax(-1).logsumexp(0) if self.gives_logits else outputs.mean(0)
+
+    def _viewed(self, x: Tensor) -> Tensor:
+        """What each head sees of its rows: (heads, rows, inputs and waves)."""
         n_rows, n_heads = x.shape[0], self.views.shape[0]
         numbers = x[:, : self.frequencies.shape[0], None]
         waves = torch.addcmul(self.phases, numbers, 2 * math.pi * self.frequencies).cos()
         x = torch.cat([x, waves.flatten(1)], 1)
         if self.training:
-            shares = pad(x, (0, 0, 0, -n_rows % n_heads)).unflatten(0, (n_heads, -1))
-            return self._heads(shares).flatten(0, 1)[:n_rows]
-        outputs = self._heads(x).double()
-        return outputs.log_softmax(-1).logsumexp(0) if self.gives_logits else outputs.mean(0)
+            x = pad(x, (0, 0, 0, -n_rows % n_heads)).unflatten(0, (n_heads, -1))
+        return x * self.views[:, None]
 
-    def _heads(self, x: Tensor) -> Tensor:
-        x = x * self.views[:, None]
-        for layer in range(self.n_layers):
-            x = silu(linear(x, getattr(self, f"weight_{layer}"), getattr(self, f"bias_{layer}")))
-        return torch.baddbmm(self.last_biases, x, self.last_weights)
+    def _first_sums(self, x: Tensor) -> Tensor:
+        """The first linear layer of `_viewed`, for sparse rows."""
+        (rows, columns), (n_heads, width) = x.indices(), self.views.shape
+        used, places = columns.unique(return_inverse=True)
+        weights = self.weight_0.index_select(1, used).T.contiguous()
+        share = math.ceil(len(x) / n_heads) if self.training else len(x)
+        n_bags = share * n_heads if self.training else share
+        starts = torch.searchsorted(rows, torch.arange(n_bags, device=x.device))
+
+        def sums(heads: Tensor | int) -> Tensor:
+            # Unlike indexing, this sums its gradient in one order for any number of threads.
+            amounts = x.values() * self.views.flatten().index_select(0, heads * width + columns)
+            return embedding_bag(places, weights, starts, mode="sum", per_sample_weights=amounts)
+
+        parts = [sums(rows // share)] if self.training else list(map(sums, range(n_heads)))
+        return torch.cat(parts).unflatten(0, (n_heads, share)) + self.bias_0
