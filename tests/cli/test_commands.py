@@ -66,6 +66,15 @@ def frame(tmp_path):
     return frame
 
 
+def test_dates_that_begin_with_a_short_year_are_read_so_in_one_row(run):
+    days = [date(2024, 1, 1) + timedelta(n) for n in range(90)]
+    rows = "".join(f"{day:%y-%m-%d},{'early' if day.month == 1 else 'late'}\n" for day in days)
+    Path("table.csv").write_text(f"day,label\n{rows}")
+    Path("one.csv").write_text("day\n24-01-25\n")
+    run(f"{FIT} --date-format %y-%m-%d")
+    assert run("predict model one.csv").rows == [["label"], ["early"]]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_fit_and_predict_equal_the_python_interface(run, frame, suffix):
     options = "--model forest --set n_estimators=15 --seed 3"

@@ -164,7 +164,7 @@ def fit(
                 check_standard_output(table)
         roles = Roles(target, task, drop or (), category or (), number or ())
         examples = training_examples(table, dialect, roles)
-        run_fit(examples, model, parsed_settings, seed, out, log_dir)
+        run_fit(examples, dialect, model, parsed_settings, seed, out, log_dir)
 
 
 @app.command()

@@ -13,6 +13,7 @@ from torchens.cli.describe import say_classes, say_columns, say_leaderboard, say
 from torchens.cli.examples import Examples
 from torchens.cli.launch import unwinding_on_termination
 from torchens.cli.models import make_model
+from torchens.cli.options import Dialect
 from torchens.cli.output import counted, note, say
 from torchens.cli.sharing import jointly
 from torchens.data.containers import split_off
@@ -22,7 +23,13 @@ _FEWEST_ROWS_TO_SPLIT = 10
 
 
 def run_fit(
-    examples: Examples, name: str, settings: dict[str, object], seed: int, out: Path, log_dir: Path
+    examples: Examples,
+    dialect: Dialect,
+    name: str,
+    settings: dict[str, object],
+    seed: int,
+    out: Path,
+    log_dir: Path,
 ) -> None:
     features, target, task = examples
     model = make_model(name, task, settings, random_state=seed, log_dir=str(log_dir))
@@ -31,6 +38,8 @@ def run_fit(
     note(f"Fitting {type(model).__name__} on {rows}{shared}.")
     with jointly():
         model.fit(features, target)
+    if (dialect.date_format or "").startswith("%y"):  # A few such dates would pass for day first.
+        model.date_format_ = dialect.date_format
     score = _score(model, examples, seed)
     if ranks.rank() == 0:
         with ranks.alone(), unwinding_on_termination():

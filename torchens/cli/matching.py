@@ -20,6 +20,8 @@ def readers_for(
 ) -> Iterator[ColumnReader]:
     """A reader for each batch of the table in turn."""
     names = [column.name for column in model.schema_.columns] if model.schema_.named else []
+    date_format = dialect.date_format or getattr(model, "date_format_", None)
+    dialect = dialect._replace(date_format=date_format)
     read = partial(read_sheets, path, [*names, *filter(None, [target_name])], dialect)
     conventions = None
     for sheet in read():

@@ -25,7 +25,7 @@ def parse_numbers(cells: pl.Series, decimal: str) -> pl.Series:
         .str.replace(r"^\((.+)\)$|^(.+)-$", "-$1$2")  # An accountant's negatives.
         .str.replace_all("\u2212", "-")
     )
-    thousands = rf"[{',' if decimal == '.' else '.'}'\u2019\s]"
+    thousands = rf"[{',' if decimal == '.' else '.'}'\u2019_\s]"
     lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" if decimal == "." else ""
     whole = rf"\d*|[1-9]\d{{0,2}}({thousands}\d{{3}})+{lakhs}"
     shape = rf"(?i)^[+-]?(({whole})({re.escape(decimal)}\d*)?(e[+-]?\d+)?|inf|infinity)$"
