@@ -280,10 +280,12 @@ def test_the_gradient_of_a_stack_is_right():
     assert torch.autograd.gradcheck(model, model.encode(rows[:3]).requires_grad_())
 
 
-def test_several_outputs_are_stacked():
+@pytest.mark.parametrize("seed", [0, 236, 343])  # With the last two, the search for a blend stalls.
+def test_several_outputs_are_stacked(seed):
     rows, _ = values()
     y = rows[:, :2] * [1, 1e6]
-    model = te.StackingRegressor([te.Ridge(0), te.DecisionTreeRegressor()], cv=2).fit(rows, y)
+    members = [te.Ridge(0), te.DecisionTreeRegressor()]
+    model = te.StackingRegressor(members, cv=2, random_state=seed).fit(rows, y)
     assert model.oof_predictions_.shape == (2, 200, 2)
     assert model.score(rows / 2, y / 2) > 0.999
 

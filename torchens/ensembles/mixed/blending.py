@@ -18,6 +18,7 @@ from torchens.trees.quantise import has_whole_weights
 
 _TINY = 1e-15
 _FIRST_FLOOR = 1e-3
+_BIAS_STEPS = 5
 
 
 class Blend(Component):
@@ -82,8 +83,12 @@ def learn_blend(outputs: Tensor, data: Dataset, calibrates: bool, caution: float
     found = scipy.optimize.minimize(
         objective, start, (), "L-BFGS-B", True, bounds=bounds, options=options
     ).x
-    shares = outputs.new_tensor(found[:n_members]).softmax(0)
-    return problem.blend(shares, found[n_members:]) if calibrates else Blend.of(shares)
+    shares, rest = outputs.new_tensor(found[:n_members]).softmax(0), found[n_members:]
+    if not calibrates:
+        return Blend.of(shares)
+    if isinstance(problem, _Values):
+        rest = problem.with_best_biases(shares.numpy(force=True), rest, precisions)
+    return problem.blend(shares, rest)
 
 
 def row_shares(data: Dataset) -> tuple[Tensor, float]:
@@ -161,16 +166,29 @@ class _Values:
         self.precisions = np.array([1, *[100] * len(spreads)])
 
     def mean_loss(self, shares: Array, rest: Array) -> tuple[float, Array, Array]:
-        slope, biases = (math.exp(rest[0]), rest[1:, None]) if len(rest) else (1.0, 0.0)
-        mean = slope * np.einsum("m,mcr", shares, self.outputs)
-        errors = mean + biases - self.target
-        variances = np.einsum("cr,cr,r->c", errors, errors, self.weights) + 1e-12
+        slope, mean, errors, variances = self._errors(shares, rest)
         by_errors = errors * self.weights / (len(variances) * variances[:, None])
         return (
             np.log(variances).mean() / 2,
             slope * np.einsum("mcr,cr", self.outputs, by_errors),
             np.r_[np.einsum("cr,cr", by_errors, mean), by_errors.sum(1)][: len(rest)],
         )
+
+    def with_best_biases(self, shares: Array, rest: Array, precisions: Array) -> Array:
+        """Once one output is nearly exact, the search stalls wherever the others' biases are."""
+        for _ in range(_BIAS_STEPS):  # Each is the optimum for the last one's variances.
+            *_, errors, variances = self._errors(shares, rest)
+            unshrunk = rest[1:] - errors @ self.weights
+            doubts = precisions[1:] * len(variances) * variances / self.n_rows
+            rest = np.r_[rest[0], unshrunk / (1 + doubts)]
+        return rest
+
+    def _errors(self, shares: Array, rest: Array) -> tuple[float, Array, Array, Array]:
+        """The slope, the blend without its biases, its errors, and each output's variance."""
+        slope, biases = (math.exp(rest[0]), rest[1:, None]) if len(rest) else (1.0, 0.0)
+        mean = slope * np.einsum("m,mcr", shares, self.outputs)
+        errors = mean + biases - self.target
+        return slope, mean, errors, np.einsum("cr,cr,r->c", errors, errors, self.weights) + 1e-12
 
     def blend(self, shares: Tensor, rest: Array) -> Blend:
         slope, biases = math.exp(rest[0]), shares.new_tensor(rest[1:])
