@@ -2,6 +2,8 @@
 
 import gc
 import os
+import random
+import secrets
 
 import pytest
 import torch
@@ -69,6 +71,12 @@ def pytest_runtest_teardown(item):
             torch.cuda.synchronize()
         except RuntimeError:
             os._exit(1)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(request, monkeypatch):
+    """Fits without a random_state get seeds from the test's name, so that a failure recurs."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(request.node.nodeid).getrandbits)
 
 
 @pytest.fixture(scope="session")
