@@ -50,6 +50,8 @@ class Component(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if (buffer := vars(self).get("_buffers", {}).get(name)) is not None:  # The usual case.
             return buffer
+        if (child := vars(self).get("_modules", {}).get(name)) is not None:
+            return child
         if hasattr(type(self), name):  # Module would hide the error that a property raised.
             return object.__getattribute__(self, name)
         return super().__getattr__(name)
@@ -106,6 +108,17 @@ class Component(nn.Module):
             raise ValueError(f"{type(self).__name__} has no fitted state called {reserved[0]!r}")
         self._replace_fitted_state(fitted)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def first_buffer(module: nn.Module) -> Tensor | None:
+    """The first of `module.buffers()`, whose generators would slow the prediction of one row."""
+    for buffer in module._buffers.values():
+        if buffer is not None:
+            return buffer
+    for child in module._modules.values():
+        if child is not None and (buffer := first_buffer(child)) is not None:
+            return buffer
+    return None
 
 
 def are_below(indices: Tensor, limit: int) -> bool:

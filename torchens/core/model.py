@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from torchens.core import saving
-from torchens.core.component import Component
+from torchens.core.component import Component, first_buffer
 from torchens.core.fitting import Fitting
 from torchens.core.offers import supplying
 from torchens.data.batches import tensors_of
@@ -124,7 +124,7 @@ class Model(Fitting):
         return outputs
 
     def _device(self) -> torch.device:
-        for buffer in self.buffers():
+        if (buffer := first_buffer(self)) is not None:
             return buffer.device
         if self._modules:  # Foreign regressors hold no tensor.
             return CPU

@@ -58,7 +58,7 @@ class TreeMembers(Component):
 
     @property
     def size(self) -> int:
-        return self.packed.trees.n_members
+        return self.packed.n_members
 
     def total(self, table: Table, weights: Tensor, vote: bool, span: slice) -> Tensor:
         return self.packed.total(table, weights, vote, span)

@@ -154,11 +154,16 @@ class PackedTrees(Component):
     @property
     def trees(self) -> Trees:
         state = {**vars(self), **self._buffers}
-        return Trees(*(state[name] for name in Trees._fields))
+        return Trees(*[state[name] for name in Trees._fields])
+
+    @property
+    def n_members(self) -> int:
+        return (self.node_starts.shape[0] - 1) // self.n_groups
 
     @property
     def maps(self) -> LevelMaps:
-        return LevelMaps(self.source, self.starts, self.numbers, self.terms, self.mixing)
+        state: dict[str, Any] = self._buffers
+        return LevelMaps(*[state[name] for name in LevelMaps._fields])
 
     def select(self, span: slice) -> "PackedTrees":
         return PackedTrees.of(select(self.trees, span), self.maps, self.n_columns)
