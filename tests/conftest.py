@@ -15,6 +15,8 @@ from torchens.trees import engines
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+if torch.__version__ < "2.16":  # 2.11 warns of unchecked sparse tensors even if that was asked for.
+    torch.sparse.check_sparse_tensor_invariants.enable()
 
 
 def pytest_addoption(parser):

@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.optional import needs_polars
+
+pytestmark = needs_polars
+
 SCRIPT = Path(__file__).parents[1] / "scripts" / "reproduce"
 
 
