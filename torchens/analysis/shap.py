@@ -54,7 +54,7 @@ def shap_values(model: Any, X: Any) -> ShapValues:
 
 def _explain(model: Any, table: Table) -> Explained:
     if isinstance(model, TreeModel | IsolationForest | ForestEmbedding):
-        size = model.trees_.trees.n_members
+        size = model.trees_.n_members
         return explain_sum(model.trees_, table, model.trees_.values.new_full((size,), 1 / size))
     members = model.members_ if isinstance(model, Ensemble) else None
     if not isinstance(members, TreeMembers):

@@ -191,6 +191,15 @@ def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
     return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)
 
 
+def as_sparse_tensor(matrix: sparse.csr_array) -> Tensor:
+    """On the host, for a matrix whose indices are sorted and distinct."""
+    cells = matrix.tocoo()
+    places, values = map(torch.from_numpy, (np.array(cells.coords, np.int64), cells.data))
+    return torch.sparse_coo_tensor(
+        places, values, matrix.shape, device=CPU, is_coalesced=True, check_invariants=False
+    )
+
+
 def _spread_rows(block: sparse.csr_array, step: int) -> Iterator[tuple[slice, Tensor]]:
     """One buffer serves every chunk, since clearing the stored cells is far less than all."""
     n_rows, width = block.shape

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchens.core import settings, threads
 from torchens.core.model import Array
-from torchens.data.table import CPU
+from torchens.data.table import as_sparse_tensor
 
 _AUTO_ENTRIES = 1 << 24
 _LEAST_NEIGHBORS = 16
@@ -36,12 +36,7 @@ def proximity(forest: Any, X: Any, n_neighbors: int | str | None) -> Any:
         shares = _meetings(members, min(n_rows, n_neighbors or n_rows))
     shares.data = np.divide(shares.data, n_trees, dtype=np.float64)
     shares.sort_indices()
-    if not isinstance(X, Tensor):
-        return shares
-    cells, values = map(torch.from_numpy, (np.stack(shares.tocoo().coords), shares.data))
-    return torch.sparse_coo_tensor(
-        cells, values, shares.shape, device=CPU, is_coalesced=True, check_invariants=False
-    ).to(X.device)
+    return as_sparse_tensor(shares).to(X.device) if isinstance(X, Tensor) else shares
 
 
 def membership(leaves: Array, n_leaves: int, dtype: Any) -> sparse.csr_array:

@@ -46,7 +46,7 @@ class TreeModel(Estimator):
         return self.trees_.importances(self.trees_.values.new_ones(1)).numpy(force=True)
 
     def suits(self, n_columns: int, n_outputs: int) -> bool:
-        return self.trees_.trees.n_members == 1
+        return self.trees_.n_members == 1
 
     def _fit(self, data: Dataset, run: Run, validation: Dataset | None) -> None:
         trainer = self.trainer(data, self.seed_)

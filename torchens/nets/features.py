@@ -16,7 +16,7 @@ from torchens.data.column import Column
 from torchens.data.dataset import Dataset
 from torchens.data.memory import free_bytes
 from torchens.data.samples import Arrays, Samples
-from torchens.data.table import CPU, LazyBlock, Table
+from torchens.data.table import CPU, LazyBlock, Table, as_sparse_tensor
 from torchens.features.matrix import chunk_cells, is_readable, ranked_rows, stays_sparse
 from torchens.features.preparation import Preparation
 from torchens.features.summary import summarise
@@ -165,12 +165,7 @@ class _SparseRows:
     whole: sparse.csr_array
 
     def batches(self, rows: Sequence[Tensor]) -> Iterator[Batch]:
-        for part in rows:
-            x = self.whole[part.numpy()].tocoo()
-            cells = torch.from_numpy(np.array(x.coords, np.int64)), torch.from_numpy(x.data)
-            yield torch.sparse_coo_tensor(
-                *cells, x.shape, device=CPU, check_invariants=False, is_coalesced=True
-            )
+        return (as_sparse_tensor(self.whole[part.numpy()]) for part in rows)
 
 
 def _near(samples: Samples, device: torch.device) -> Samples:

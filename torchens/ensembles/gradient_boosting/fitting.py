@@ -246,7 +246,7 @@ class Course:
         )
         scores = None
         if earlier is not None:
-            ones = earlier.values.new_ones(earlier.trees.n_members)
+            ones = earlier.values.new_ones(earlier.n_members)
             scores = sum_trees(earlier.trees, rows.rows_for(earlier), ones)
         return BoostedModel(rows, rule, self.loss, weights.contiguous(), held, scores)
 
@@ -307,7 +307,7 @@ def central_quantile(raw: Tensor, shares: Any) -> Tensor:
 
 
 def _scores(packed: PackedTrees, table: Table) -> Tensor:
-    return packed.total(table, packed.values.new_ones(packed.trees.n_members), False, slice(None))
+    return packed.total(table, packed.values.new_ones(packed.n_members), False, slice(None))
 
 
 def _mean(values: Any) -> float:

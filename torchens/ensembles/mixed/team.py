@@ -146,8 +146,7 @@ class Team(Ensemble):
         raise NotImplementedError
 
     def _is_prefit(self) -> bool:
-        prefit = getattr(self, "prefit", False)
-        return prefit is True or (prefit is not False and bool(prefit == 1))
+        return bool(getattr(self, "prefit", False) == 1)  # Not yet checked, so maybe no flag.
 
     def _refits(self) -> bool:
         return True
